@@ -1,0 +1,3 @@
+from snakelm.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Stored weights: the native format, and conversion to and from others."""

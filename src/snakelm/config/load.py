@@ -1,0 +1,64 @@
+"""From a run file and `--set` overrides to a checked RunConfig, and back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from snakelm.config.paths import shipped_project
+from snakelm.config.run import RunConfig
+from snakelm.config.section import dump_yaml, parse_yaml, read_yaml, suggest, validate
+from snakelm.errors import UserError
+
+
+def load_run(path: Path | str, overrides: Sequence[str] = ()) -> RunConfig:
+    """Read a run file. Each override has the form `train.steps=20`."""
+    values = read_yaml(Path(path))
+    for override in overrides:
+        _apply(values, override)
+    return parse_run(values, path)
+
+
+def parse_run(values: dict[str, Any], origin: object = "run") -> RunConfig:
+    """Check a run given as plain values. Errors name `origin`."""
+    data = values.get("data")
+    if isinstance(data, dict) and data.get("dataset") and not data.get("source"):
+        datasets = read_table("datasets.yaml")
+        name = str(data["dataset"])
+        if name not in datasets:
+            raise UserError(
+                f"{origin}: data.dataset: {name} is not in config/datasets.yaml. "
+                + suggest(name, datasets)
+            )
+        values = values | {"data": datasets[name] | data}
+    return validate(RunConfig, values, origin)
+
+
+def dump_run(run: RunConfig) -> str:
+    """The run with every default written out, as YAML that `load_run` reads."""
+    return dump_yaml(run.model_dump())
+
+
+def read_table(name: str) -> dict[str, dict[str, Any]]:
+    """The entries of config/NAME as shipped, overlaid by those in the working folder."""
+    table: dict[str, dict[str, Any]] = {}
+    for path in (shipped_project() / "config" / name, Path("config", name)):
+        for key, entry in (read_yaml(path) if path.exists() else {}).items():
+            if not isinstance(entry, dict):
+                raise UserError(f"{path}: {key} should hold keys and values, not {entry!r}")
+            table[str(key)] = entry
+    return table
+
+
+def _apply(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"--set {override}: write it as KEY=VALUE, as in train.steps=20")
+    *sections, last = key.split(".")
+    for section in sections:
+        if not isinstance(values.get(section), dict):
+            values[section] = {}
+        values = values[section]
+    if sections == ["data"] and last in ("dataset", "source", "prefix"):
+        for replaced in ("dataset", "source", "prefix", "sha256", "members", "credit"):
+            values.pop(replaced, None)
+    values[last] = parse_yaml(text, f"--set {key}")

@@ -1,0 +1,68 @@
+"""Where things lie."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+STEPS = (
+    "download",
+    "decompress",
+    "preprocess",
+    "pretrain",
+    "convert",
+    "gemm_profile",
+    "inference",
+    "report",
+)
+
+
+def shipped_project() -> Path:
+    """The folder with the Snakefile and config/ that came with this installation."""
+    package = Path(__file__).resolve().parents[1]
+    in_wheel = package / "_project"
+    return in_wheel if in_wheel.exists() else package.parents[1]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """results/RUN, or the `--out` of `snakelm train`."""
+
+    root: Path
+
+    @property
+    def name(self) -> str:
+        return self.root.absolute().name
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.yaml"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def trained(self) -> Path:
+        return self.root / "trained.json"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def gemm_profile(self) -> Path:
+        return self.root / "gemm" / "profile.json"
+
+    @property
+    def generation(self) -> Path:
+        return self.root / "generation" / "generation.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.json"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    def events(self, step: str) -> Path:
+        return self.root / "events" / f"{step}.jsonl"

@@ -1,0 +1,227 @@
+"""A run file: its sections, and the checks that span them."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from snakelm.config.model import ModelConfig, Probability
+from snakelm.config.section import Section
+
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+LARGEST_DERIVED_MICRO_BATCH = 8
+
+
+class DataConfig(Section):
+    dataset: str | None = None  # an entry of config/datasets.yaml, which fills in the keys below
+    source: str | None = None  # a path, glob, URL, hf://OWNER/REPO/FILE or pypi:NAME==VERSION
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    members: str | None = None  # a glob that picks files out of an archive
+    text_key: str = "text"
+    credit: str | None = None
+    prefix: str | None = None  # existing .bin and .idx files, without the extension
+    split: str = "949,50,1"
+
+    @model_validator(mode="after")
+    def _check_one_origin(self) -> "DataConfig":
+        if (self.source is None) == (self.prefix is None):
+            raise ValueError("give exactly one of dataset, source and prefix")
+        return self
+
+    @field_validator("split")
+    @classmethod
+    def _check_split(cls, split: str) -> str:
+        number = r"\s*(\d+\.?\d*|\.\d+)\s*"
+        if not re.fullmatch(f"{number}([,/]{number}){{0,2}}", split) or not _shares(split)[0]:
+            raise ValueError(f"{split!r} should be shares for training, validation, test: 949,50,1")
+        return split
+
+    @property
+    def split_shares(self) -> list[float]:
+        """Training, validation and test shares, as written."""
+        return _shares(self.split)
+
+
+def _shares(split: str) -> list[float]:
+    return [*map(float, re.split("[,/]", split)), 0.0, 0.0][:3]
+
+
+class TokenizerFiles(Section):
+    """The user's own tokenizer: GPT-2-style BPE files, or a tokenizer.json."""
+
+    vocab: str | None = None
+    merges: str | None = None
+    file: str | None = None
+    end_token: str = "<|endoftext|>"
+
+    @model_validator(mode="after")
+    def _check_files(self) -> "TokenizerFiles":
+        if not (self.vocab is None) == (self.merges is None) != (self.file is None):
+            raise ValueError("give either vocab and merges, or file (a tokenizer.json)")
+        return self
+
+
+TokenizerConfig = Annotated[
+    Annotated[Literal["gpt2"], Tag("<name>")] | Annotated[TokenizerFiles, Tag("<files>")],
+    Discriminator(lambda value: "<name>" if isinstance(value, str) else "<files>"),
+]
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 1000
+    global_batch_size: PositiveInt = 8
+    micro_batch_size: PositiveInt | None = None  # see RunConfig.micro_batch_size
+    seed: Seed = 1234
+
+    lr: PositiveFloat = 1.5e-4
+    min_lr: NonNegativeFloat = 0.0
+    warmup_steps: NonNegativeInt = 0
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    decay_steps: PositiveInt | None = None  # `steps`, unless given
+    weight_decay: NonNegativeFloat = 0.01
+    adam_beta1: Probability = 0.9
+    adam_beta2: Probability = 0.999
+    adam_epsilon: PositiveFloat = 1e-8
+    clip_grad_norm: NonNegativeFloat = 1.0  # 0 turns clipping off
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", Precision] = "auto"
+    attention: Literal["auto", "fused", "plain"] = "auto"
+    recompute: bool = False
+    initial_loss_scale: Annotated[float, Field(ge=1)] = 65536.0
+    loss_scale_window: PositiveInt = 1000
+    max_skipped_steps: PositiveInt = 25
+
+    eval_every: PositiveInt = 1000
+    eval_batches: NonNegativeInt = 10
+    save_every: PositiveInt = 1000
+    save_every_minutes: PositiveFloat | None = None
+    keep_checkpoints: PositiveInt = 3
+    max_minutes: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> "TrainConfig":
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
+        return self
+
+
+class ParallelConfig(Section):
+    data: PositiveInt = 1
+    tensor: PositiveInt = 1
+    pipeline: PositiveInt = 1
+    zero: Annotated[int, Field(ge=0, le=3)] = 0
+    sequence: bool = False
+    schedule: Literal["1f1b", "interleaved"] = "1f1b"
+    interleave: Annotated[int, Field(ge=2)] = 2  # stages on each rank, when interleaved
+    timeout_seconds: PositiveFloat = 600.0
+
+    @property
+    def ranks(self) -> int:
+        return self.data * self.tensor * self.pipeline
+
+    @property
+    def stages(self) -> int:
+        interleaved = self.pipeline > 1 and self.schedule == "interleaved"
+        return self.pipeline * (self.interleave if interleaved else 1)
+
+    def __str__(self) -> str:
+        return f"DP {self.data} x TP {self.tensor} x PP {self.pipeline}, ZeRO-{self.zero}"
+
+    @model_validator(mode="after")
+    def _check_zero(self) -> "ParallelConfig":
+        if self.pipeline > 1 and self.zero > 1:
+            raise ValueError(
+                f"zero {self.zero} saves no memory with pipeline {self.pipeline}, since a stage "
+                "keeps its weights and gradients for the whole step. Set parallel.zero to 1."
+            )
+        return self
+
+
+class InferenceConfig(Section):
+    tensor: PositiveInt = 1
+    pipeline: Literal[1] = 1
+    prompts: Annotated[list[str], Field(min_length=1)] = ["The"]
+    max_new_tokens: PositiveInt = 32
+    greedy: bool = False
+    temperature: PositiveFloat = 1.0
+    top_k: NonNegativeInt = 0  # 0 keeps every token
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    seed: Seed = 1234
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+
+
+class RunConfig(Section):
+    model: ModelConfig
+    data: DataConfig
+    tokenizer: TokenizerConfig = "gpt2"
+    train: TrainConfig = TrainConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    inference: InferenceConfig = InferenceConfig()
+
+    @property
+    def micro_batch_size(self) -> int:
+        """As given, or else the largest, up to 8, that gives every pipeline stage work."""
+        if self.train.micro_batch_size:
+            return self.train.micro_batch_size
+        samples = self.train.global_batch_size // self.parallel.data
+        largest = min(LARGEST_DERIVED_MICRO_BATCH, max(1, samples // self.parallel.pipeline))
+        return max(size for size in range(1, largest + 1) if samples % size == 0)
+
+    @property
+    def micro_batches(self) -> int:
+        """How many micro-batches each rank accumulates in a step."""
+        return self.train.global_batch_size // (self.parallel.data * self.micro_batch_size)
+
+    def replace(self, **sections: dict[str, Any]) -> "RunConfig":
+        """A checked copy with some keys changed: `run.replace(train={"steps": 20})`."""
+        values = self.model_dump()
+        return RunConfig.model_validate(values | {k: values[k] | v for k, v in sections.items()})
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> "RunConfig":
+        model, parallel = self.model, self.parallel
+        for key, ranks in (("parallel", parallel.tensor), ("inference", self.inference.tensor)):
+            if problem := model.tensor_parallel_problem(ranks, f"{key}.tensor"):
+                raise ValueError(problem)
+        if parallel.sequence and model.seq_length % parallel.tensor:
+            raise ValueError(
+                f"parallel.sequence needs model.seq_length ({model.seq_length}) to be divisible "
+                f"by parallel.tensor ({parallel.tensor})"
+            )
+        if parallel.stages > model.layers:
+            raise ValueError(
+                f"model.layers ({model.layers}) cannot fill {parallel.stages} pipeline stages. "
+                f"Lower parallel.pipeline ({parallel.pipeline}), or interleave less."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> "RunConfig":
+        train, parallel = self.train, self.parallel
+        micro = train.micro_batch_size
+        if train.global_batch_size % (parallel.data * (micro or 1)):
+            raise ValueError(
+                f"train.global_batch_size ({train.global_batch_size}) must be a multiple of "
+                f"parallel.data ({parallel.data})"
+                + (f" x train.micro_batch_size ({micro})" if micro else "")
+            )
+        rounds = max(1, self.micro_batches // parallel.pipeline)
+        if parallel.stages > parallel.pipeline and self.micro_batches % rounds:
+            raise ValueError(
+                f"parallel.schedule interleaved cannot divide {self.micro_batches} micro-batches "
+                f"into equal rounds. Make them a multiple of parallel.pipeline "
+                f"({parallel.pipeline}), through train.micro_batch_size."
+            )
+        return self

@@ -1,0 +1,1 @@
+"""From a source to token files and training samples. Imports no torch."""

@@ -1,0 +1,8 @@
+"""The error that users are meant to read."""
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the file, key or line, and the remedy.
+
+    The command line prints it without a traceback.
+    """

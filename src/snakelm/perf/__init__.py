@@ -1,0 +1,1 @@
+"""Device peaks, the GEMM profile and MFU."""

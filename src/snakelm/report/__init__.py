@@ -1,0 +1,1 @@
+"""metrics.json and the HTML page. Imports no torch."""

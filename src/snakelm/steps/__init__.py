@@ -1,0 +1,1 @@
+"""The workflow's steps: each reads a run's settings, does one job and records it."""

@@ -1,0 +1,1 @@
+"""What steps record, and its way into MLflow. Imports no torch."""
