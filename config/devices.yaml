@@ -1,0 +1,112 @@
+# What one device can do at best: dense TFLOP/s, without sparsity. MFU is measured against these.
+#
+# To add a device or correct a figure, write its whole entry in your working folder's copy.
+#   names       as `torch.cuda.get_device_name()` gives them. The key is a name too
+#   precision   what `precision: auto` means on this device
+#   tflops      only the arithmetic that the hardware has; anything else gets a measured peak
+#   confidence  high: the vendor's figure; medium: one credible report; low: inferred
+
+Z100:
+  names: [Z200SM_71, ZIFANG]
+  precision: fp16
+  tflops: {fp32: 10.24, fp16: 20.48}
+  memory_gb: 16
+  source: >-
+    FlagOpen/FlagPerf, training/dcu, aquila2_7B_container-in_container/config.py, for a 16 GB DCU
+    that it does not name. fp32 is taken as half of fp16
+  confidence: low
+Z100L:
+  precision: fp16
+  tflops: {fp32: 12.25, fp16: 24.5}
+  memory_gb: 32
+  bandwidth_gb_per_second: 784
+  source: >-
+    sibadaaa/z100-vllm, docs/archive/hygon_z100.md: the top of the range 20.2 to 24.5, where 19.6
+    was measured. fp32 is taken as half of fp16. The bandwidth is a measured one
+  confidence: medium
+K100:
+  precision: fp16
+  tflops: {fp32: 24.5, fp16: 100}
+  memory_gb: 64
+  source: wangzy0327/hblas-bench, DCU-bench.md, a user's copy of the vendor's figures
+  confidence: low
+K100_AI:
+  precision: bf16
+  tflops: {fp32: 49, tf32: 98, fp16: 196, bf16: 196}
+  memory_gb: 64
+  bandwidth_gb_per_second: 896
+  source: wangzy0327/hblas-bench, DCU-bench.md, a user's copy of the vendor's figures
+  confidence: medium
+BW1000:
+  names: [BW200]
+  precision: bf16
+  tflops: {fp32: 60, tf32: 240, fp16: 480, bf16: 480}
+  memory_gb: 64
+  bandwidth_gb_per_second: 1600
+  source: >-
+    wangzy0327/hblas-bench, DCU-bench.md (as BW200) and HYGON-AI/hcu-train-simulator, README.md.
+    That the two names mean one card is inferred
+  confidence: medium
+
+V100-16GB: &v100
+  names: [V100, Tesla V100-SXM2-16GB]
+  precision: fp16
+  tflops: {fp32: 15.7, fp16: 125}
+  memory_gb: 16
+  bandwidth_gb_per_second: 900
+  source: NVIDIA's V100 figures as commonly quoted, not checked against the data sheet
+  confidence: medium
+V100-32GB: {<<: *v100, names: [Tesla V100-SXM2-32GB], memory_gb: 32}
+V100-PCIe-16GB: &v100_pcie
+  <<: *v100
+  names: [Tesla V100-PCIE-16GB]
+  tflops: {fp32: 14, fp16: 112}
+V100-PCIe-32GB: {<<: *v100_pcie, names: [Tesla V100-PCIE-32GB], memory_gb: 32}
+
+A100-80GB: &a100
+  names: [A100, A100-SXM4-80GB]
+  precision: bf16
+  tflops: {fp32: 19.5, tf32: 156, fp16: 312, bf16: 312}
+  memory_gb: 80
+  bandwidth_gb_per_second: 2000
+  source: &vendors stas00/ml-engineering, compute/accelerator/README.md, from the vendor's figures
+  confidence: high
+A100-PCIe-80GB: {<<: *a100, names: [A100 80GB PCIe], bandwidth_gb_per_second: 1940}
+A100-40GB:
+  <<: *a100
+  names: [A100-SXM4-40GB, A100-PCIE-40GB]
+  memory_gb: 40
+  bandwidth_gb_per_second: 1555
+  source: stas00/ml-engineering, compute/accelerator/README.md, for the 80 GB card of the same chip
+  confidence: medium
+
+H100: &h100
+  names: [H100 80GB HBM3, H100 SXM]
+  precision: bf16
+  tflops: {fp32: 67, tf32: 494.5, fp16: 989, bf16: 989}
+  memory_gb: 80
+  bandwidth_gb_per_second: 3350
+  source: *vendors
+  confidence: high
+H100-PCIe:
+  <<: *h100
+  names: []
+  tflops: {fp32: 51, tf32: 378, fp16: 756, bf16: 756}
+  bandwidth_gb_per_second: 2000
+H200: {<<: *h100, names: [H200 SXM], memory_gb: 141, bandwidth_gb_per_second: 4800}
+
+MI250X:
+  precision: bf16
+  tflops: {fp32: 23.95, fp16: 191.5, bf16: 191.5}
+  memory_gb: 64
+  bandwidth_gb_per_second: 1640
+  source: >-
+    stas00/ml-engineering, compute/accelerator/README.md, halved: PyTorch sees a card as two devices
+  confidence: medium
+MI300X:
+  precision: bf16
+  tflops: {fp32: 163.4, tf32: 653.7, fp16: 1307, bf16: 1307}
+  memory_gb: 192
+  bandwidth_gb_per_second: 5300
+  source: *vendors
+  confidence: high
