@@ -1,0 +1,195 @@
+"""Megatron's indexed data set: token ids in PREFIX.bin, and where each sequence lies in PREFIX.idx.
+
+The index is a header, then each sequence's length in tokens (int32), each sequence's start in
+bytes (int64), and the first sequence of each document followed by their total (int64).
+"""
+
+import hashlib
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from snakelm.errors import UserError
+from snakelm.files import atomic_file
+
+_MAGIC = b"MMIDIDX\0\0"
+_VERSION = 1
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
+_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_UINT16, _INT32 = 8, 4
+_UINT16_VOCAB_LIMIT = 65500  # Megatron's, although 65536 would fit
+_CHUNK = 1 << 20  # sequences handled at once
+_FINGERPRINT_WINDOWS, _FINGERPRINT_WINDOW = 256, 1 << 15
+_REMEDY = "Copy the .bin and .idx files again, or delete them and preprocess again."
+
+
+def token_paths(prefix: Path) -> tuple[Path, Path]:
+    """The .bin and the .idx file. A prefix may hold dots, so `with_suffix` would be wrong."""
+    return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+
+
+class TokenFile:
+    """A pair of token files, checked and memory-mapped. Item i is the i-th sequence."""
+
+    def __init__(self, prefix: Path) -> None:
+        self.prefix = prefix
+        data, index = token_paths(prefix)
+        for path in (data, index):
+            if not path.is_file():
+                raise UserError(
+                    f"there is no file {path}. Give the name that the .bin and .idx files share, "
+                    "without the extension."
+                )
+        dtype, sequences = _read_header(index)
+        self.lengths = _map(index, np.dtype("<i4"), sequences, _HEADER.size)
+        self._byte_starts = _map(index, np.dtype("<i8"), sequences, _HEADER.size + 4 * sequences)
+        expected, found = self._checked_size(index, dtype), data.stat().st_size
+        if found != expected:
+            problem = "is cut off" if found < expected else "does not belong to its index"
+            raise UserError(
+                f"{data} {problem}: it has {found:,} bytes, and {index.name} describes "
+                f"{expected:,}. {_REMEDY}"
+            )
+        self.tokens = _map(data, dtype, expected // dtype.itemsize)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, sequence: int) -> np.ndarray:
+        start = int(self._byte_starts[sequence]) // self.tokens.itemsize
+        return self.tokens[start : start + int(self.lengths[sequence])]
+
+    def span(self, sequences: range) -> np.ndarray:
+        """The tokens of consecutive sequences, as one view."""
+        return self.tokens[self._start(sequences.start) : self._start(sequences.stop)]
+
+    def fingerprint(self) -> str:
+        """A hash of the content: all of it up to 8 million tokens, evenly spread parts beyond."""
+        digest = hashlib.sha256(f"{len(self)} {len(self.tokens)}".encode())
+        for values in (self.lengths, self.tokens):
+            for window in spread_windows(values, _FINGERPRINT_WINDOWS, _FINGERPRINT_WINDOW):
+                digest.update(window.astype("<i4").tobytes())
+        return digest.hexdigest()[:32]
+
+    def _start(self, sequence: int) -> int:
+        if sequence == len(self):
+            return len(self.tokens)
+        return int(self._byte_starts[sequence]) // self.tokens.itemsize
+
+    def _checked_size(self, index: Path, dtype: np.dtype) -> int:
+        """The bytes that the index describes, if each sequence starts where the last one ends."""
+        size = 0
+        for first in range(0, len(self), _CHUNK):
+            lengths = self.lengths[first : first + _CHUNK]
+            starts, size = _byte_starts(lengths, dtype, size)
+            wrong = (starts != self._byte_starts[first : first + _CHUNK]) | (lengths < 0)
+            if wrong.any():
+                sequence = first + int(wrong.argmax())
+                raise UserError(f"{index} is damaged at sequence {sequence:,}. {_REMEDY}")
+        return size
+
+
+def spread_windows(values: np.ndarray, count: int, width: int) -> Iterator[np.ndarray]:
+    """`count` evenly spread windows from the first value to the last, or all values if fewer."""
+    if len(values) <= count * width:
+        starts = list(range(0, len(values), width))
+    else:
+        starts = [i * (len(values) - width) // max(1, count - 1) for i in range(count)]
+    return (values[start : start + width] for start in starts)
+
+
+class TokenWriter:
+    """Appends documents, each one sequence, in constant memory. Made by `write_tokens`."""
+
+    def __init__(self, data: BinaryIO, index: BinaryIO, vocab_size: int) -> None:
+        self.documents = 0
+        self.tokens = 0
+        self._data, self._index = data, index
+        self._code = _UINT16 if vocab_size < _UINT16_VOCAB_LIMIT else _INT32
+        self._dtype = np.dtype(_DTYPES[self._code])
+        index.seek(_HEADER.size)
+
+    def add(self, ids: np.ndarray | list[int]) -> None:
+        """Append one document."""
+        self.add_many(np.asarray(ids), np.array([len(ids)]))
+
+    def add_many(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        """Append documents of these lengths, whose tokens follow one another in `ids`."""
+        self._data.write(np.ascontiguousarray(ids, self._dtype).data)
+        self._index.write(np.ascontiguousarray(lengths, "<i4").data)
+        self.documents += len(lengths)
+        self.tokens += len(ids)
+
+    def _finish_index(self) -> None:
+        index, count, size = self._index, self.documents, 0
+        for first in range(0, count, _CHUNK):
+            index.seek(_HEADER.size + 4 * first)
+            lengths = np.frombuffer(index.read(4 * min(_CHUNK, count - first)), "<i4")
+            starts, size = _byte_starts(lengths, self._dtype, size)
+            index.seek(_HEADER.size + 4 * count + 8 * first)
+            index.write(starts.astype("<i8").data)
+        for first in range(0, count + 1, _CHUNK):
+            index.write(np.arange(first, min(first + _CHUNK, count + 1), dtype="<i8").data)
+        index.seek(0)
+        index.write(_HEADER.pack(_MAGIC, _VERSION, self._code, count, count + 1))
+
+
+@contextmanager
+def write_tokens(prefix: Path, vocab_size: int) -> Iterator[TokenWriter]:
+    """Yield a writer whose files appear if the block succeeds, the index last."""
+    data_path, index_path = token_paths(prefix)
+    with (
+        atomic_file(index_path) as index_scratch,
+        atomic_file(data_path) as data_scratch,
+        index_scratch.open("w+b") as index,
+        data_scratch.open("wb") as data,
+    ):
+        writer = TokenWriter(data, index, vocab_size)
+        yield writer
+        writer._finish_index()
+        # A kill between the two renames must not pair new tokens with an old index.
+        index_path.unlink(missing_ok=True)
+
+
+def _read_header(index: Path) -> tuple[np.dtype, int]:
+    with index.open("rb") as stream:
+        header = stream.read(_HEADER.size)
+    if header.startswith(b"TNTIDX"):
+        raise UserError(
+            f"{index} was written with --dataset-impl lazy or cached. "
+            "Preprocess the corpus again, with --dataset-impl mmap."
+        )
+    if not _MAGIC.startswith(header[: len(_MAGIC)]):
+        raise UserError(f"{index} is not a Megatron index. Make one with `snakelm preprocess`.")
+    if len(header) < _HEADER.size:
+        raise UserError(f"{index} is cut off within its header. {_REMEDY}")
+    _, version, code, sequences, document_bounds = _HEADER.unpack(header)
+    if version != _VERSION:
+        raise UserError(f"{index} has version {version}, and only 1 is known. {_REMEDY}")
+    if code not in _DTYPES:
+        raise UserError(f"{index} has element type {code}, which is not for token ids. {_REMEDY}")
+    expected, found = _HEADER.size + 12 * sequences + 8 * document_bounds, index.stat().st_size
+    if found not in (expected, expected + sequences):  # multimodal data adds a byte a sequence
+        raise UserError(
+            f"{index} is cut off or damaged: it has {found:,} bytes, and its header describes "
+            f"{expected:,}. {_REMEDY}"
+        )
+    return np.dtype(_DTYPES[code]), sequences
+
+
+def _byte_starts(lengths: np.ndarray, dtype: np.dtype, first: int) -> tuple[np.ndarray, int]:
+    """Where sequences start that are laid end to end from byte `first`, and where they end."""
+    sizes = lengths.astype(np.int64) * dtype.itemsize
+    ends = first + np.cumsum(sizes)
+    return ends - sizes, int(ends[-1])
+
+
+def _map(path: Path, dtype: np.dtype, count: int, offset: int = 0) -> np.ndarray:
+    if count == 0:  # nothing cannot be mapped
+        return np.empty(0, dtype)
+    # A plain view slices several times faster than the memmap subclass.
+    return np.asarray(np.memmap(path, dtype, "r", offset, (count,)))

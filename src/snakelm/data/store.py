@@ -1,0 +1,135 @@
+"""Where downloads and token files lie. The Snakefile imports this, so its imports stay light."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from snakelm.config import DataConfig, RunConfig, TokenizerFiles
+from snakelm.config.run import TokenizerConfig
+from snakelm.data import sources
+from snakelm.errors import UserError
+
+# Part of every key. Raise it when the same settings would give different files.
+_LAYOUT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class DataStore:
+    """The folder of downloads and token files that runs share.
+
+    Each entry is named by the settings that determine its content, so runs that agree on those
+    share it, and a changed setting or local file never meets a stale entry.
+    """
+
+    root: Path
+
+    @property
+    def offline(self) -> Path:
+        """Where files go that were fetched by hand."""
+        return self.root / "offline"
+
+    def downloaded(self, data: DataConfig) -> Path:
+        """The marker that lists the source's files. What was fetched lies beside it."""
+        key = _key(_corpus_name(data), _source_settings(data))
+        return self.root / "downloads" / key / "files.json"
+
+    def decompressed(self, data: DataConfig) -> Path:
+        """The marker that lists the corpus's files. What was unpacked lies beside it."""
+        key = _key(_corpus_name(data), _source_settings(data), data.members)
+        return self.root / "corpora" / key / "files.json"
+
+    def tokenizer(self, tokenizer: TokenizerConfig) -> Path:
+        """The folder that `Tokenizer.load` reads."""
+        name = tokenizer if isinstance(tokenizer, str) else "own"
+        return self.root / "tokenizers" / _key(name, _tokenizer_settings(tokenizer))
+
+    def token_prefix(self, run: RunConfig) -> Path:
+        """The run's .bin and .idx files, without the extension."""
+        data = run.data
+        if data.prefix is not None:
+            return Path(data.prefix).expanduser()
+        corpus = _source_settings(data), data.members, data.text_key
+        key = _key(_corpus_name(data), corpus, _tokenizer_settings(run.tokenizer))
+        return self.root / "tokens" / key / "text_document"
+
+    def events(self, run: RunConfig) -> dict[str, Path]:
+        """The event file of each step that prepares the run's corpus."""
+        if run.data.prefix is not None:
+            return {}
+        outputs = {
+            "download": self.downloaded(run.data),
+            "decompress": self.decompressed(run.data),
+            "preprocess": self.token_prefix(run),
+        }
+        return {step: output.with_name(f"{step}.jsonl") for step, output in outputs.items()}
+
+    @staticmethod
+    def check_local_inputs(run: RunConfig) -> None:
+        """Refuse a run that names a missing file or an impossible source."""
+        check_local_inputs(run)
+
+
+def check_local_inputs(run: RunConfig) -> None:
+    """Refuse a run that names a missing file or an impossible source."""
+    source, prefix = run.data.source, run.data.prefix
+    if source is not None and sources.is_remote(source):
+        sources.parse_remote(source)
+    elif source is not None:
+        sources.require_local_files(source, "data.source")
+    else:
+        for extension in (".bin", ".idx"):
+            remedy = "Give the name that the .bin and .idx files share, without the extension"
+            _require_file("data.prefix", f"{prefix}{extension}", remedy)
+    check_tokenizer_files(run.tokenizer)
+
+
+def check_tokenizer_files(tokenizer: TokenizerConfig) -> None:
+    for key, path in _tokenizer_files(tokenizer).items():
+        _require_file(f"tokenizer.{key}", path, "Check the path")
+
+
+def _require_file(key: str, path: str, remedy: str) -> None:
+    if not Path(path).expanduser().is_file():
+        raise UserError(
+            f"{key}: there is no file {path}. {remedy}{sources.relative_to_hint(path)}."
+        )
+
+
+def _key(name: str, *settings: object) -> str:
+    slug = re.sub(r"[^A-Za-z0-9]+", "-", name)[:40].strip("-") or "corpus"
+    digest = hashlib.sha256(json.dumps([_LAYOUT_VERSION, *settings]).encode())
+    return f"{slug}-{digest.hexdigest()[:12]}"
+
+
+def _corpus_name(data: DataConfig) -> str:
+    # Not data.dataset: a source is the same corpus under any name.
+    return Path(sources.without_secrets(data.source or "").removeprefix("pypi:")).name
+
+
+def _source_settings(data: DataConfig) -> object:
+    source, sha256 = data.source or "", (data.sha256 or "").lower()
+    if not source or sources.is_remote(source):
+        return source, sha256
+    return [_stamp(path) for path in sources.local_files(source)], sha256
+
+
+def _tokenizer_files(tokenizer: TokenizerConfig) -> dict[str, str]:
+    if not isinstance(tokenizer, TokenizerFiles):
+        return {}
+    return tokenizer.model_dump(include={"vocab", "merges", "file"}, exclude_none=True)
+
+
+def _tokenizer_settings(tokenizer: TokenizerConfig) -> object:
+    if isinstance(tokenizer, str):
+        return tokenizer
+    paths = _tokenizer_files(tokenizer).values()
+    return [_stamp(Path(path).expanduser()) for path in paths], tokenizer.end_token
+
+
+def _stamp(path: Path) -> object:
+    if not path.exists():
+        return str(path)
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns
