@@ -1,0 +1,76 @@
+"""What a native checkpoint says about itself, and finding checkpoints. Imports no torch."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from snakelm.config import ModelConfig
+from snakelm.files import sha256_of
+from snakelm.tracking.records import Record
+
+MANIFEST = "manifest.json"
+
+
+class StoredFile(BaseModel):
+    bytes: int
+    sha256: str
+    starts: dict[str, list[int]] = {}  # for each tensor, where it begins in the whole one
+
+
+class TrainingState(BaseModel):
+    """Everything but tensors that training needs to go on. Random numbers follow from the seed."""
+
+    seed: int
+    data_fingerprint: str
+    split: list[float]
+    step: int = 0
+    updates: int = 0  # Adam's count: the steps that were not skipped
+    consumed_samples: int = 0
+    segments: list[int] = []  # lengths of the separately shuffled runs of samples
+    decay_steps: int = 0
+    loss_scale: float | None = None
+    steps_at_scale: int = 0
+    bad_steps: int = 0  # in a row, up to now
+    loss: float | None = None
+    val_loss: float | None = None
+    settings: dict[str, Any] = {}  # the run as it was configured, for the record
+
+
+class Manifest(Record):
+    model: ModelConfig
+    files: dict[str, StoredFile]
+    state: TrainingState | None = None  # None for weights alone
+
+
+def describe_file(path: Path, starts: dict[str, list[int]] | None = None) -> StoredFile:
+    return StoredFile(bytes=path.stat().st_size, sha256=sha256_of(path), starts=starts or {})
+
+
+def find_damage(folder: Path, files: Iterable[tuple[str, StoredFile]]) -> str | None:
+    """What is wrong with the first of `files` that is not as it was written."""
+    for name, expected in files:
+        path = folder / name
+        if not path.is_file():
+            return f"{path} is missing"
+        if (size := path.stat().st_size) != expected.bytes:
+            return f"{path} has {size} bytes instead of {expected.bytes}"
+        if sha256_of(path) != expected.sha256:
+            return f"{path} does not match its checksum"
+    return None
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:07d}"
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """The committed checkpoints in a `checkpoints/` folder, by step, oldest first."""
+    found = {
+        int(match[1]): path
+        for path in folder.glob("step-*")
+        if (match := re.fullmatch(r"step-(\d+)", path.name))
+    }
+    return dict(sorted(found.items()))

@@ -1,0 +1,10 @@
+"""The fork server imports this first.
+
+A stop signal may be sent to the whole process group. The server must live through it, since the
+ranks' exit statuses pass through it, and new ranks must not die of it before they listen.
+"""
+
+import signal
+
+signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)

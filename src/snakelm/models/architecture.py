@@ -1,0 +1,111 @@
+"""What a model family declares: each weight with its sharding, and the cost of each part."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from snakelm.config import ModelConfig
+
+if TYPE_CHECKING:
+    from snakelm.kernels.attention import AttentionKind
+    from snakelm.models.layers import Stage
+
+VOCAB_MULTIPLE = 128
+
+# A part of a whole weight: the indices that it covers on each axis.
+Box = tuple[range, ...]
+
+
+def share_of(indices: range, parts: int, part: int) -> range:
+    """One of `parts` equal runs of `indices`. As in `torch.chunk`, the last ones may fall short."""
+    size = math.ceil(len(indices) / parts)
+    return indices[part * size : (part + 1) * size]
+
+
+def overlap(first: Box, second: Box) -> Box:
+    return tuple(
+        range(max(a.start, b.start), min(a.stop, b.stop))
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def slices_within(outer: Box, inner: Box) -> tuple[slice, ...]:
+    """The index that finds `inner` in a tensor that holds `outer`."""
+    return tuple(
+        slice(i.start - o.start, i.stop - o.start) for o, i in zip(outer, inner, strict=True)
+    )
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Several projections in one weight. Its rows are ordered [group, segment, row].
+
+    QKV has 3 segments in a group for each head, so any even cut leaves each rank whole heads.
+    """
+
+    segments: int
+    groups: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]  # linear layers are [out, in]
+    axis: int | None = None  # which tensor-parallel ranks split; None if each has a copy
+    fused: Fused | None = None
+    tied: bool = False  # held by the first and the last pipeline stage
+    mean: float = 0.0  # of the initial values
+    std: float = 0.0
+    real_rows: int | None = None  # where padding begins, if there is any
+
+    @property
+    def whole(self) -> Box:
+        return tuple(range(size) for size in self.shape)
+
+    def box(self, tensor_ranks: int, tensor_rank: int) -> Box:
+        """The part that one tensor-parallel rank holds."""
+        return tuple(
+            share_of(indices, tensor_ranks, tensor_rank) if axis == self.axis else indices
+            for axis, indices in enumerate(self.whole)
+        )
+
+
+class Architecture(ABC):
+    """A family at one size. FLOPs count matrix products alone, and a multiply-add as 2."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        if config.vocab_size is None:
+            raise ValueError("model.vocab_size must be filled in first, from the tokenizer")
+        self.config = config
+        self.vocab_size = config.vocab_size
+        self.padded_vocab_size = math.ceil(config.vocab_size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """The sharding table, by parameter name."""
+        return self.declare_weights()
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weights.values())
+
+    @property
+    def flops_per_sample(self) -> int:
+        """Of training: the forward pass, and twice that for the backward pass."""
+        return 3 * (sum(self.layer_flops()) + self.head_flops())
+
+    @abstractmethod
+    def declare_weights(self) -> dict[str, Weight]: ...
+
+    @abstractmethod
+    def layer_flops(self) -> list[int]:
+        """Forward FLOPs of each layer, for one sample."""
+
+    @abstractmethod
+    def head_flops(self) -> int:
+        """Forward FLOPs of the output layer, for one sample."""
+
+    @abstractmethod
+    def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":
+        """The modules for some layers, or all, on the meta device: shapes without storage."""

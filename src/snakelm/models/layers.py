@@ -1,0 +1,104 @@
+"""Layers that all families share. `snakelm.parallel.tensor` has their sharded forms."""
+
+import zlib
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from snakelm.kernels.cross_entropy import linear_cross_entropy
+
+# (input, weight, bias) -> output. Inference puts the fastest one for each shape in its place.
+Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+class Linear(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs))
+        self.multiply: Multiply = F.linear
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x, self.weight, self.bias)
+
+
+class Embedding(nn.Module):
+    """A table of rows, which can also be the output layer. Rows from `size` on are padding."""
+
+    def __init__(self, size: int, rows: int, width: int) -> None:
+        super().__init__()
+        self.size = size
+        self.weight = nn.Parameter(torch.empty(rows, width))
+        self.multiply: Multiply = F.linear
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.multiply(hidden, self.weight, None)[..., : self.size]
+
+    def loss(self, hidden: Tensor, labels: Tensor, scale: float) -> Tensor:
+        hidden, labels = hidden.flatten(0, -2), labels.flatten()
+        return linear_cross_entropy(hidden, self.weight, labels, self.size, scale)
+
+
+class Dropout(nn.Module):
+    """Dropout whose mask follows from the micro-batch's seed and the place in the model.
+
+    It keeps no state, so recomputing, resuming or moving a layer to another stage repeats the mask.
+    """
+
+    def __init__(self, probability: float, place: str, per_head: bool = False) -> None:
+        super().__init__()
+        self.probability = probability
+        self.place = place
+        self.per_head = per_head
+
+    def forward(self, x: Tensor, seed: int | None) -> Tensor:
+        return F.dropout(x, self.prepare(x.device, seed))
+
+    def prepare(self, device: torch.device, seed: int | None) -> float:
+        """Seed the device for this mask and return its probability. No seed means no dropout."""
+        if seed is None or not self.probability:
+            return 0.0
+        generator = (
+            torch.cuda.default_generators[device.index]
+            if device.type == "cuda"
+            else torch.default_generator
+        )
+        generator.manual_seed(seed ^ zlib.crc32(self.place.encode()))
+        return self.probability
+
+
+class Cache(Protocol):
+    """The keys and values of earlier tokens, during generation."""
+
+    @property
+    def positions(self) -> Tensor:
+        """Of the tokens now being fed: [batch, length]."""
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Store `key` and `value`, and attend. All are [batch, heads, length, head size]."""
+
+
+class Stage(nn.Module):
+    """A run of a model's layers: the whole model, or one stage of a pipeline.
+
+    Called with token ids (the first stage) or the stage before's output, and the keywords
+    `labels`, `loss_scale`, `seed` and `cache`. The last stage returns `loss_scale` times the
+    summed loss or, without labels, the hidden states that `logits` takes.
+    """
+
+    blocks: nn.ModuleDict
+    tokens: Embedding
+
+    def __init__(self, layers: range, of: int) -> None:
+        super().__init__()
+        self.is_first = layers.start == 0
+        self.is_last = layers.stop == of
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.tokens.logits(hidden)

@@ -1,0 +1,54 @@
+"""Sources of weights: anything that can give any part of any weight of a model."""
+
+import itertools
+import math
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snakelm.models.architecture import Architecture, Box, overlap, slices_within
+
+TILE = 256
+
+
+class WeightSource(Protocol):
+    @property
+    def architecture(self) -> Architecture: ...
+
+    def read(self, name: str, box: Box) -> Tensor:
+        """That part of the weight as the sharding table describes it, on the CPU."""
+
+
+class StoredModel(WeightSource, Protocol):
+    @property
+    def tokenizer_folder(self) -> Path | None: ...
+
+
+class InitialWeights:
+    """A new model. Each tile of each weight has its own random stream.
+
+    So a value follows from the seed and its position alone, and a rank draws only what it holds.
+    """
+
+    def __init__(self, architecture: Architecture, seed: int) -> None:
+        self.architecture, self.seed = architecture, seed
+
+    def read(self, name: str, box: Box) -> Tensor:
+        weight = self.architecture.weights[name]
+        values = torch.zeros([len(indices) for indices in box])
+        if weight.std and values.numel():
+            grid = [range(axis.start // TILE, math.ceil(axis.stop / TILE)) for axis in box]
+            for corner in itertools.product(*grid):
+                tile = overlap(weight.whole, tuple(range(i * TILE, (i + 1) * TILE) for i in corner))
+                stream = np.random.default_rng([self.seed, zlib.crc32(name.encode()), *corner])
+                noise = stream.standard_normal([len(indices) for indices in tile], np.float32)
+                part = overlap(box, tile)
+                values[slices_within(box, part)] = torch.tensor(noise[slices_within(tile, part)])
+        values.mul_(weight.std).add_(weight.mean)
+        if weight.real_rows is not None:
+            values[max(weight.real_rows - box[0].start, 0) :] = 0
+        return values

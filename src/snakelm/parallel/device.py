@@ -1,0 +1,78 @@
+"""Choosing this rank's device, and setting the process up to use it well."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from snakelm.config import Precision
+from snakelm.errors import UserError
+from snakelm.launch.ranks import Rank
+
+DTYPES: dict[Precision, torch.dtype] = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_THREADS_ALONE = torch.get_num_threads()
+
+
+def claim_device(rank: Rank, wanted: str = "auto") -> torch.device:
+    """This rank's accelerator (CUDA and HIP both answer to "cuda"), or its share of the CPU."""
+    accelerators = 0 if wanted == "cpu" else torch.cuda.device_count()
+    if wanted == "cuda" and not accelerators:
+        raise UserError("train.device is cuda, but PyTorch sees no CUDA or HIP device here")
+    if accelerators:
+        masked = any(name in os.environ for name in _VISIBILITY_VARIABLES)
+        device = torch.device("cuda", accelerator_index(rank, accelerators, masked))
+        torch.cuda.set_device(device)
+        return device
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, _THREADS_ALONE // rank.local_count))
+    _keep_freed_memory()
+    return torch.device("cpu")
+
+
+def accelerator_index(rank: Rank, visible: int, masked: bool) -> int:
+    """A rank sees all of its node's devices or, through a launcher's wrapper, only its own."""
+    if visible >= rank.local_count:
+        return rank.local_index
+    if visible == 1 and masked:
+        return 0
+    raise UserError(
+        f"{rank.local_count} ranks need a device each, but this node shows {visible}. "
+        "Use a smaller layout, or set train.device to cpu."
+    )
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and each step would fault them in again."""
+    with suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def device_type(device: torch.device) -> str:
+    return "hip" if device.type == "cuda" and torch.version.hip else device.type
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device.index)
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return f"{platform.machine()} CPU"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device.index)

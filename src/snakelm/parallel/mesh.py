@@ -1,0 +1,103 @@
+"""The ranks of a job, arranged by pipeline, data and tensor axis."""
+
+import socket
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from snakelm.config import ParallelConfig
+from snakelm.errors import UserError
+from snakelm.launch.ranks import current_rank
+from snakelm.parallel.device import claim_device
+from snakelm.parallel.rendezvous import open_store
+
+# Ranks may start minutes apart. Later, the trainer's watchdog should speak before the back end.
+_TIMEOUT_MARGIN = timedelta(minutes=5)
+
+
+class Mesh:
+    """Tensor-parallel ranks are neighbours, and a pipeline stage is a block of ranks."""
+
+    def __init__(self, layout: ParallelConfig, device: torch.device) -> None:
+        self.layout, self.device = layout, device
+        self.rank = dist.get_rank()
+        self.pipeline_rank, within_stage = divmod(self.rank, layout.data * layout.tensor)
+        self.data_rank, self.tensor_rank = divmod(within_stage, layout.tensor)
+        self.data_shards = layout.data if layout.zero else 1
+
+        shape = (layout.pipeline, layout.data // self.data_shards, self.data_shards, layout.tensor)
+        names = ("pipeline", "replicate", "shard", "tensor")
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+        self.pipeline: DeviceMesh = mesh["pipeline"]
+        self.data: DeviceMesh = mesh["replicate", "shard"] if shape[1] > 1 else mesh["shard"]
+        self.tensor: DeviceMesh = mesh["tensor"]
+        self.groups = mesh.get_all_groups()
+
+        self.pipeline_ends: dist.ProcessGroup | None = None  # the two holders of tied weights
+        if layout.pipeline > 1:
+            pairs = mesh.mesh.flatten(1)[[0, -1]].T.tolist()
+            self.pipeline_ends = dist.new_subgroups_by_enumeration(pairs)[0]
+            self.groups += [self.pipeline_ends] if self.pipeline_ends else []
+
+        hosts = [int(host) for host in self.gather(zlib.crc32(socket.gethostname().encode()))]
+        check_tensor_groups(hosts, layout.tensor)
+        self.hosts = len(set(hosts))
+
+    def sum(self, values: Sequence[float | torch.Tensor]) -> list[float]:
+        """Each value added up over all ranks. It waits for the device, and for every rank."""
+        parts = [torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values]
+        totals = torch.stack(parts)
+        if self.layout.ranks > 1:
+            dist.all_reduce(totals)
+        return totals.tolist()
+
+    def gather(self, value: float) -> list[float]:
+        return self.sum([value if rank == self.rank else 0 for rank in range(self.layout.ranks)])
+
+    def barrier(self) -> None:
+        self.sum([0])
+
+
+def check_tensor_groups(hosts: Sequence[int], tensor: int) -> None:
+    """Refuse a group that spans hosts: it would cross the network four times in every layer."""
+    for first in range(0, len(hosts), tensor):
+        if len(set(hosts[first : first + tensor])) > 1:
+            raise UserError(
+                f"ranks {first} to {first + tensor - 1} are one tensor-parallel group, but run on "
+                f"different nodes. Give each node consecutive ranks, a multiple of "
+                f"parallel.tensor ({tensor})."
+            )
+
+
+@contextmanager
+def open_mesh(
+    layout: ParallelConfig, device: str = "auto", shared_folder: Path = Path()
+) -> Iterator[Mesh]:
+    """Join the other ranks. `shared_folder` is where they meet if the launcher names no address."""
+    rank = current_rank()
+    claimed = claim_device(rank, device)
+    timeout = timedelta(seconds=layout.timeout_seconds) + _TIMEOUT_MARGIN
+    dist.init_process_group(
+        "nccl" if claimed.type == "cuda" else "gloo",
+        store=open_store(rank, shared_folder, timeout),
+        rank=rank.index,
+        world_size=rank.count,
+        timeout=timeout,
+    )
+    try:
+        mesh = Mesh(layout, claimed)
+        for group in mesh.groups:  # a mesh's groups do not inherit the time-out
+            dist.distributed_c10d._set_pg_timeout(timeout, group)
+        yield mesh
+        mesh.barrier()
+    except BaseException:
+        if rank.count == 1:  # with other ranks gone or stuck, closing could block for ever
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
