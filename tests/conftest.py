@@ -1,5 +1,34 @@
 import os
 
+import pytest
+
+from snakelm.config import RunFolder, load_run
+from snakelm.config.paths import shipped_project
+from snakelm.data.store import DataStore
+from snakelm.data.vocabulary import stored_tokenizer
+from snakelm.steps.preprocess import prepare
+
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("SNAKELM_DATA_DIR", None)
+
+
+@pytest.fixture(scope="session")
+def store(pytestconfig, tmp_path_factory):
+    """A data store in pytest's cache, so that downloads last from one test run to the next."""
+    cache = getattr(pytestconfig, "cache", None)
+    return DataStore(cache.mkdir("store") if cache else tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="session")
+def gpt2_tokenizer(store):
+    """The folder of GPT-2's tokenizer."""
+    return stored_tokenizer("gpt2", store)
+
+
+@pytest.fixture(scope="session")
+def demo_prefix(store, tmp_path_factory):
+    """The token files of the demo's corpus."""
+    run = load_run(shipped_project() / "config/runs/demo.yaml")
+    prepare(run, RunFolder(tmp_path_factory.mktemp("demo")), store)
+    return store.token_prefix(run)

@@ -94,7 +94,7 @@ def local_files(source: str) -> list[Path]:
     path = Path(source).expanduser()
     # Path.glob takes no absolute pattern, and would match hidden files.
     matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    files = set()
+    files: set[Path] = set()
     for match in matches:
         inside = (p for p in match.rglob("*") if not is_hidden(p.relative_to(match).as_posix()))
         files.update(filter(Path.is_file, inside if match.is_dir() else [match]))

@@ -1,0 +1,113 @@
+"""`snakelm preprocess`: Megatron's preprocess_data.py, with its flags."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+from snakelm.errors import UserError
+
+if TYPE_CHECKING:
+    from snakelm.data.tokenizer import Tokenizer
+
+# Megatron's flags that would change the output in ways that we do not.
+_REFUSED = {
+    "--split-sentences": "each document is one sequence",
+    "--keep-newlines": "newlines are always kept",
+    "--lang": "sentences are not split",
+    "--vocab-size": "the size is that of the vocabulary file",
+    "--vocab-extra-ids": "no tokens are added to the vocabulary",
+    "--partitions": "one pair of files is written, in the input's order",
+    "--keep-sequential-samples": "the input's order is always kept",
+    "--find-optimal-num-workers": "every core is used unless --workers says otherwise",
+    "--workers-to-check": "every core is used unless --workers says otherwise",
+    "--max-documents": "the whole input is read",
+}
+
+
+def preprocess(context: typer.Context) -> None:
+    """Turn JSONL or text files into Megatron's .bin and .idx. Takes Megatron's flags."""
+    options = _parse(context.args)
+    if options.workers:  # both encoders read this when they start their threads
+        os.environ["RAYON_NUM_THREADS"] = str(min(options.workers, os.cpu_count() or 1))
+
+    from snakelm.data.corpus import tokenize_corpus
+    from snakelm.data.markers import CorpusFile
+    from snakelm.data.sources import require_local_files
+    from snakelm.data.unpack import unpack
+
+    paths = [path for source in options.input for path in require_local_files(source, "--input")]
+    tokenizer = _tokenizer(options)
+    prefix = os.path.expanduser(options.output_prefix)  # noqa: PTH111 (Path drops a final slash)
+    folder = Path(f"{prefix}_").parent
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as scratch:
+        packed = [CorpusFile(path, str(path)) for path in paths]
+        files = unpack(packed, None, Path(scratch, "files"), archives_only=True)
+        for key in options.json_keys:
+            output = Path(f"{prefix}_{key}_document")
+            tokenize_corpus(files, tokenizer, output, key, options.append_eod)
+
+
+def _tokenizer(options: argparse.Namespace) -> "Tokenizer":
+    from snakelm.data.store import DataStore
+    from snakelm.data.tokenizer import Tokenizer
+
+    if options.tokenizer_model:
+        return Tokenizer.from_json(options.tokenizer_model, options.end_token)
+    if options.vocab_file:
+        return Tokenizer.from_bpe(options.vocab_file, options.merge_file, options.end_token)
+
+    from snakelm.data.vocabulary import gpt2_files
+
+    return Tokenizer.from_bpe(*gpt2_files(DataStore(options.data_dir)), options.end_token)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `snakelm preprocess --help`.")
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    for argument in arguments:
+        if (flag := argument.partition("=")[0]) in _REFUSED:
+            parser.error(f"{flag} is not supported: {_REFUSED[flag]}. Leave it out")
+    options = parser.parse_args(arguments)
+    if bool(options.vocab_file) != bool(options.merge_file):
+        parser.error("give --vocab and --merge-file together, or neither for GPT-2's")
+    if options.vocab_file and options.tokenizer_model:
+        parser.error("give either --vocab and --merge-file, or --tokenizer-model")
+    if options.tokenizer_type == "HuggingFaceTokenizer" and not options.tokenizer_model:
+        parser.error("HuggingFaceTokenizer needs --tokenizer-model, the path of a tokenizer.json")
+    if options.workers is not None and options.workers < 1:
+        parser.error(f"--workers should be at least 1, not {options.workers}")
+    return options
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="snakelm preprocess", description=preprocess.__doc__)
+    add = parser.add_argument
+    add("--input", nargs="+", required=True, help="files, folders or globs; compressed or not")
+    add("--output-prefix", required=True, metavar="P", help="writes P_KEY_document.bin and .idx")
+    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="default: text")
+    add("--append-eod", action="store_true", help="end each document with the end token")
+    add("--tokenizer-type", choices=["GPT2BPETokenizer", "HuggingFaceTokenizer"])
+    add("--vocab-file", "--vocab", type=Path, metavar="FILE", help="default: GPT-2's")
+    add("--merge-file", type=Path, metavar="FILE", help="the merges that go with --vocab")
+    add("--tokenizer-model", type=Path, metavar="FILE", help="a tokenizer.json, instead of --vocab")
+    add("--end-token", default="<|endoftext|>", metavar="TOKEN", help="default: %(default)s")
+    add("--workers", type=int, metavar="N", help="threads; default: one for each core")
+    add("--dataset-impl", choices=["mmap"])
+    add("--chunk-size", "--log-interval", type=int, metavar="N", help="accepted; without effect")
+    add(
+        "--data-dir",
+        type=Path,
+        default=os.environ.get("SNAKELM_DATA_DIR", "data"),
+        metavar="DIR",
+        help="where GPT-2's vocabulary is kept; default: %(default)s",
+    )
+    return parser

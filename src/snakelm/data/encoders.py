@@ -1,0 +1,96 @@
+"""Encoding documents in bulk: gigatoken where it is known to be exact, `tokenizers` elsewhere.
+
+In a document, a special token written out is ordinary text, as in Megatron.
+"""
+
+import json
+from itertools import chain, pairwise
+from typing import Any, Protocol
+
+import numpy as np
+import tokenizers
+
+from snakelm.data.tokenizer import Tokenizer
+
+# gigatoken remembers every word that it has met, so it starts afresh after this many characters.
+_CACHE_LIFETIME = 1 << 30
+
+
+class Encoder(Protocol):
+    name: str
+    batch_characters: int  # how much text to pass at once
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all the texts, one after another, and how many each has."""
+
+
+def choose_encoder(tokenizer: Tokenizer) -> tuple[Encoder, str | None]:
+    """The fastest exact encoder, and why that is not gigatoken, if it is not."""
+    try:
+        return FastEncoder(tokenizer), None
+    except ImportError:
+        return ReferenceEncoder(tokenizer), "gigatoken is not installed"
+    except ValueError as reason:
+        return ReferenceEncoder(tokenizer), str(reason)
+
+
+class ReferenceEncoder:
+    name = "tokenizers"
+    batch_characters = 1 << 20  # it takes about 100 bytes of memory for each
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._backend = tokenizers.Tokenizer.from_str(tokenizer.to_json())
+        self._backend.encode_special_tokens = True
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        rows = [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        lengths = np.array([len(row) for row in rows], np.int64)
+        return np.fromiter(chain.from_iterable(rows), np.uint32), lengths
+
+
+class FastEncoder:
+    """Raises ValueError for a tokenizer that is not of GPT-2's kind."""
+
+    name = "gigatoken"
+    batch_characters = 1 << 23
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        description = json.loads(tokenizer.to_json())
+        if difference := _difference_from_gpt2(description):
+            raise ValueError(f"this tokenizer has {difference}")
+        self._description = json.dumps(description | {"added_tokens": []})
+        self._start_afresh()
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        if self._characters > _CACHE_LIFETIME:
+            self._start_afresh()
+        self._characters += sum(map(len, texts))
+        rows = self._backend.encode_batch(texts).layout
+        return np.asarray(rows.content.data), np.diff(rows.offsets.data)
+
+    def _start_afresh(self) -> None:
+        import gigatoken
+
+        self._backend = gigatoken.Tokenizer.from_json(self._description)
+        self._characters = 0
+
+
+def _difference_from_gpt2(description: dict[str, Any]) -> str | None:
+    model, splitter = description["model"], description["pre_tokenizer"] or {}
+    options = ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges")
+    if model["type"] != "BPE" or any(model.get(option) for option in options):
+        return "a model other than plain BPE"
+    if description["normalizer"]:
+        return "a normalizer"
+    if splitter.get("type") != "ByteLevel" or splitter["add_prefix_space"]:
+        return "its own way of splitting words"
+    if not splitter["use_regex"]:
+        return "no splitting into words"
+    if not all(token["special"] for token in description["added_tokens"]):
+        return "added tokens"
+    ids = model["vocab"]
+    if not all(byte in ids for byte in tokenizers.pre_tokenizers.ByteLevel.alphabet()):
+        return "no token for some bytes"
+    if any(a >= b for a, b in pairwise(ids[left + right] for left, right in model["merges"])):
+        return "ids that do not follow the order of its merges"
+    return None

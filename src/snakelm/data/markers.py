@@ -1,0 +1,78 @@
+"""How an entry of the store is made: under a lock, with a list of its files written last."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from snakelm.console import say
+from snakelm.files import write_text
+
+_MARKER_VERSION = 1
+
+
+@dataclass(frozen=True)
+class CorpusFile:
+    path: Path
+    name: str  # what messages call it: the user's path, a URL, or ARCHIVE:MEMBER
+
+
+def write_marker(marker: Path, files: Sequence[CorpusFile], root: Path) -> None:
+    """List `files`. Those below the store's `root` are named from there, so that it can move."""
+    entries = []
+    for file in files:
+        stored = file.path.is_relative_to(root)
+        path = file.path.relative_to(root) if stored else file.path
+        size = file.path.stat().st_size
+        entries.append({"name": file.name, "path": str(path), "in_store": stored, "bytes": size})
+    write_text(marker, json.dumps({"version": _MARKER_VERSION, "files": entries}, indent=1) + "\n")
+
+
+def read_marker(marker: Path, root: Path) -> list[CorpusFile] | None:
+    """The files listed, or None if the marker or any of them is missing or has changed size."""
+    try:
+        content = json.loads(marker.read_bytes())
+        if content["version"] != _MARKER_VERSION:
+            return None
+        files = []
+        for entry in content["files"]:
+            path = root / entry["path"] if entry["in_store"] else Path(entry["path"])
+            if path.stat().st_size != entry["bytes"]:
+                return None
+            files.append(CorpusFile(path, entry["name"]))
+    except (FileNotFoundError, ValueError):
+        return None
+    return files
+
+
+def total_bytes(files: Sequence[CorpusFile]) -> int:
+    return sum(file.path.stat().st_size for file in files)
+
+
+@contextmanager
+def sole_writer(output: Path) -> Iterator[None]:
+    """Keep other processes from making `output` meanwhile. A kill releases the lock."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(output.with_name(f".{output.name}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        say(f"Waiting for another process that is making {output}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Free the scratch files of a killed attempt. Only the entry's sole writer may."""
+    for scratch in folder.glob(".*.partial"):
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
+        else:
+            scratch.unlink()

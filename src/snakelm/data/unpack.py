@@ -1,0 +1,177 @@
+"""From archives and compressed files to the plain files of a corpus."""
+
+import lzma
+import re
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from snakelm.console import warn
+from snakelm.data.compression import Advance, compression_of, damaged, head, open_content
+from snakelm.data.markers import CorpusFile, total_bytes
+from snakelm.data.progress import byte_progress
+from snakelm.data.sources import is_hidden
+from snakelm.errors import UserError
+from snakelm.files import atomic_folder
+
+_Members = Iterator[tuple[str, IO[bytes]]]
+
+
+def archive_kind(file: CorpusFile) -> str | None:
+    start = head(file, 512)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "zip"
+    return "tar" if start[257:265] in (b"ustar\x0000", b"ustar  \0") else None
+
+
+def unpack(
+    files: Sequence[CorpusFile], members: str | None, folder: Path, archives_only: bool = False
+) -> list[CorpusFile]:
+    """The corpus in `files`, in their order and by name within an archive.
+
+    What needs unpacking goes to `folder`, which appears whole or not at all. Plain files stay
+    where they are, and so do compressed ones with `archives_only`.
+    """
+    kinds = [archive_kind(file) for file in files]
+    if members and not any(kinds):
+        raise UserError(
+            f"data.members picks files out of a zip or tar archive, and {files[0].name} is "
+            "neither. Remove it; a glob in data.source picks files on the disk."
+        )
+    selection, corpus = _Selection(members), []
+    with (
+        atomic_folder(folder) as scratch,
+        byte_progress("Unpacking", total_bytes(files)) as advance,
+    ):
+        output = _Output(scratch, folder)
+        for file, kind in zip(files, kinds, strict=True):
+            if kind:
+                read = _zip_members if kind == "zip" else _tar_members
+                found = output.add_members(file, read(file, selection, advance))
+                corpus += sorted(found, key=lambda member: member.name)
+            elif compression_of(file) and not archives_only:
+                with open_content(file, advance) as content:
+                    corpus.append(output.add(file.name, content))
+            else:
+                corpus.append(file)
+                advance(total_bytes([file]))
+        if any(kinds) and not selection.matched:
+            raise selection.nothing_in(next(f for f, k in zip(files, kinds, strict=True) if k))
+    return corpus
+
+
+class _Selection:
+    """The members to take, and some that were passed over, for when none is taken."""
+
+    def __init__(self, pattern: str | None) -> None:
+        self._pattern = pattern
+        self._passed_over: list[str] = []
+        self.matched = False
+
+    def takes(self, archive: CorpusFile, name: str, is_regular: bool) -> bool:
+        name = name.removeprefix("./")
+        pattern = (self._pattern or "*").removeprefix("./")
+        if not fnmatchcase(name, pattern) or (is_hidden(name) and not is_hidden(pattern)):
+            self._passed_over = [*self._passed_over, name][:5]
+            return False
+        if not is_regular:
+            warn(f"{archive.name}: {name} is a link or a special file, and is left out")
+        self.matched |= is_regular
+        return is_regular
+
+    def nothing_in(self, archive: CorpusFile) -> UserError:
+        if self._pattern and self._passed_over:
+            return UserError(
+                f"data.members: {self._pattern} matches no file in {archive.name}. "
+                f"Give a glob for names such as {', '.join(self._passed_over)}."
+            )
+        return UserError(f"{archive.name} holds no files of text. Check that it is the right one.")
+
+
+class _Output:
+    """Files numbered as they come. No name from an archive decides where one is written."""
+
+    def __init__(self, scratch: Path, folder: Path) -> None:
+        self._scratch, self._folder, self._count = scratch, folder, 0
+
+    def add(self, name: str, content: IO[bytes]) -> CorpusFile:
+        self._count += 1
+        readable = re.sub(r"[^A-Za-z0-9._-]", "_", PurePosixPath(name).name)[-100:]
+        readable = re.sub(r"\.(xz|gz|bz2|zst)$", "", readable)
+        file_name = f"{self._count:06}-{readable}"
+        with (self._scratch / file_name).open("wb") as target:
+            shutil.copyfileobj(content, target, 1 << 20)
+        return CorpusFile(self._folder / file_name, name)
+
+    def add_members(self, archive: CorpusFile, members: _Members) -> list[CorpusFile]:
+        found, place = [], "at its start"
+        try:
+            for name, content in members:
+                place = f"in or after {name}"
+                found.append(self.add(f"{archive.name}:{name.removeprefix('./')}", content))
+        except (
+            tarfile.TarError,
+            zipfile.BadZipFile,
+            zlib.error,
+            lzma.LZMAError,
+            EOFError,
+        ) as error:
+            raise damaged(archive.name, f"{str(error) or 'the data ends'}, {place}") from None
+        return found
+
+
+def _zip_members(file: CorpusFile, selection: _Selection, advance: Advance) -> _Members:
+    if not zipfile.is_zipfile(file.path):
+        raise damaged(file.name, "the list of members at the end of a zip file is missing")
+    with zipfile.ZipFile(file.path) as archive:
+        for member in archive.infolist():
+            is_link = member.external_attr >> 28 == 0o12
+            if not member.is_dir() and selection.takes(file, member.filename, not is_link):
+                try:
+                    content = archive.open(member)
+                except RuntimeError:
+                    raise UserError(
+                        f"{file.name}: {member.filename} is encrypted, or packed by an unusual "
+                        "method. Unpack the archive yourself, and give its folder as the source."
+                    ) from None
+                with content:
+                    yield member.filename, content
+            advance(member.compress_size)
+
+
+def _tar_members(file: CorpusFile, selection: _Selection, advance: Advance) -> _Members:
+    with (
+        open_content(file, advance) as content,
+        # Reading past the end mark finds joined archives, and reaches the compression's checksum.
+        tarfile.open(fileobj=content, mode="r|", ignore_zeros=True, tarinfo=_TarHeader) as archive,
+    ):
+        for member in archive:
+            if member.isdir() or not selection.takes(file, member.name, member.isreg()):
+                continue
+            if stream := archive.extractfile(member):
+                yield member.name, stream
+
+
+class _TarHeader(tarfile.TarInfo):
+    """tarfile takes a cut-off or damaged header for the end. Only the end mark is that."""
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> "_TarHeader":
+        try:
+            header = super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            archive.at_end_mark = True
+            raise
+        except tarfile.EmptyHeaderError:  # type: ignore[attr-defined]
+            if getattr(archive, "at_end_mark", False):
+                raise
+            raise tarfile.ReadError("the end mark is missing") from None
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(error) from None
+        archive.at_end_mark = False
+        return header

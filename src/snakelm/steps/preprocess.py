@@ -1,0 +1,49 @@
+"""Turn the corpus into token files."""
+
+from pathlib import Path
+
+from snakelm.config import RunConfig, RunFolder
+from snakelm.data.corpus import tokenize_corpus
+from snakelm.data.indexed import token_paths
+from snakelm.data.markers import remove_leftovers, sole_writer
+from snakelm.data.store import DataStore
+from snakelm.data.tokenizer import Tokenizer
+from snakelm.data.vocabulary import stored_tokenizer
+from snakelm.steps.decompress import corpus_files
+from snakelm.tracking.events import log_step
+
+
+def prepare(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
+    """Make whatever training needs and the store lacks: the tokenizer, and the token files."""
+    store.check_local_inputs(run)
+    stored_tokenizer(run.tokenizer, store)
+    run_step(run, folder, store)
+
+
+def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
+    prefix = store.token_prefix(run)
+    if run.data.prefix is not None or _is_complete(prefix):
+        return
+    tokenizer_folder = stored_tokenizer(run.tokenizer, store)
+    files = corpus_files(run, store)
+    with sole_writer(prefix):
+        if _is_complete(prefix):
+            return
+        remove_leftovers(prefix.parent)
+        params = {"tokenizer": tokenizer_folder.name, "text_key": run.data.text_key}
+        with log_step(store.events(run)["preprocess"], params) as log:
+            tokenizer = Tokenizer.load(tokenizer_folder)
+            summary = tokenize_corpus(files, tokenizer, prefix, run.data.text_key)
+            log.emit("encoder", name=summary.encoder)
+            log.metrics.update(
+                files=len(files),
+                bytes=summary.input_bytes,
+                documents=summary.documents,
+                empty_documents=summary.empty_documents,
+                tokens=summary.tokens,
+                megabytes_per_second=summary.megabytes_per_second,
+            )
+
+
+def _is_complete(prefix: Path) -> bool:
+    return all(path.is_file() for path in token_paths(prefix))
