@@ -1,6 +1,7 @@
 """Encoding documents in bulk: gigatoken where it is known to be exact, `tokenizers` elsewhere.
 
-In a document, a special token written out is ordinary text, as in Megatron.
+In a document, a special token written out is ordinary text, as in Megatron. The two
+encoders may split words differently beside letters that one of them is too old to know.
 """
 
 import json

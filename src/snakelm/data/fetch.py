@@ -98,13 +98,13 @@ def _in_hub_cache(file: HubFile) -> Path | None:
 
 
 def _download_from_hub(file: HubFile, target: Path, sha256: str | None) -> None:
-    from huggingface_hub import constants
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub import constants, get_token
 
     if constants.HF_HUB_OFFLINE:
         raise Unreachable("HF_HUB_OFFLINE is set, and the file is not in the Hugging Face cache")
     url = f"{constants.ENDPOINT}/{file.location}/resolve/{file.revision}/{quote(file.file)}"
-    download(url, target, sha256, build_hf_headers())
+    token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
+    download(url, target, sha256, {"Authorization": f"Bearer {token}"} if token else {})
 
 
 def _download_wheel(wheel: Wheel, target: Path, sha256: str | None) -> None:

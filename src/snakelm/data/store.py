@@ -65,11 +65,6 @@ class DataStore:
         }
         return {step: output.with_name(f"{step}.jsonl") for step, output in outputs.items()}
 
-    @staticmethod
-    def check_local_inputs(run: RunConfig) -> None:
-        """Refuse a run that names a missing file or an impossible source."""
-        check_local_inputs(run)
-
 
 def check_local_inputs(run: RunConfig) -> None:
     """Refuse a run that names a missing file or an impossible source."""
@@ -82,11 +77,7 @@ def check_local_inputs(run: RunConfig) -> None:
         for extension in (".bin", ".idx"):
             remedy = "Give the name that the .bin and .idx files share, without the extension"
             _require_file("data.prefix", f"{prefix}{extension}", remedy)
-    check_tokenizer_files(run.tokenizer)
-
-
-def check_tokenizer_files(tokenizer: TokenizerConfig) -> None:
-    for key, path in _tokenizer_files(tokenizer).items():
+    for key, path in _tokenizer_files(run.tokenizer).items():
         _require_file(f"tokenizer.{key}", path, "Check the path")
 
 

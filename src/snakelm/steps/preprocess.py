@@ -6,7 +6,7 @@ from snakelm.config import RunConfig, RunFolder
 from snakelm.data.corpus import tokenize_corpus
 from snakelm.data.indexed import token_paths
 from snakelm.data.markers import remove_leftovers, sole_writer
-from snakelm.data.store import DataStore
+from snakelm.data.store import DataStore, check_local_inputs
 from snakelm.data.tokenizer import Tokenizer
 from snakelm.data.vocabulary import stored_tokenizer
 from snakelm.steps.decompress import corpus_files
@@ -15,7 +15,7 @@ from snakelm.tracking.events import log_step
 
 def prepare(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     """Make whatever training needs and the store lacks: the tokenizer, and the token files."""
-    store.check_local_inputs(run)
+    check_local_inputs(run)
     stored_tokenizer(run.tokenizer, store)
     run_step(run, folder, store)
 

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+from snakelm.data.sampling import SampleOrder, count_tokens, extend_segments, split_ranges
+from snakelm.errors import UserError
+
+
+def numbered(lengths):
+    """Documents in which every token is different."""
+    return np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+
+
+@pytest.mark.parametrize(
+    ("samples", "documents", "shuffle"),
+    [
+        (6, [0, 1, 2, 3, 1, 2, 3, 0], [0, 2, 3, 1, 4, 8]),  # the last epoch is kept apart
+        (7, [2, 1, 2, 0, 0, 1, 3, 3], [6, 4, 0, 5, 3, 2, 8]),
+    ],
+)
+def test_order_equals_megatrons_known_vectors(make_tokens, samples, documents, shuffle):
+    tokens = make_tokens(numbered([5, 3, 7, 4]))
+    stream = np.concatenate([tokens[d] for d in documents]).tolist()
+    order = SampleOrder(tokens, range(4), 4, 1234, extend_segments([], samples))
+    assert [sample.tolist() for sample in order] == [stream[4 * j : 4 * j + 5] for j in shuffle]
+    assert order[0].dtype == np.int64
+
+
+def test_splits_round_the_running_total():
+    assert split_ranges([949, 50, 1], 10) == [range(9), range(9, 10), range(10, 10)]
+    assert split_ranges([90, 10, 0], 249) == [range(224), range(224, 249), range(249, 249)]
+
+
+def test_segments_grow_and_never_shrink():
+    assert extend_segments([], 0) == []
+    assert extend_segments([100], 60) == [100]
+    assert extend_segments([100], 130) == [100, 30]
+    assert extend_segments([], 2**25 + 1) == [2**24, 2**24, 1]
+
+
+def test_extending_keeps_what_was_seen_and_then_differs(make_tokens):
+    tokens = make_tokens(numbered([50, 30, 70, 40]))
+    short = list(SampleOrder(tokens, range(4), 4, 7, [40]))
+    long = list(SampleOrder(tokens, range(4), 4, 7, [40, 40, 40]))
+    assert np.array_equal(long[:40], short)
+    assert not np.array_equal(long[40:80], short)
+    assert not np.array_equal(long[40:80], long[80:])
+
+
+def test_a_far_sample_builds_only_its_own_segment(make_tokens):
+    tokens = make_tokens(numbered([500]))
+    order = SampleOrder(tokens, range(1), 4, 0, extend_segments([], 2**31 + 6))
+    assert (np.diff(order[2**31 + 5]) % 500).tolist() == [1] * 4
+
+
+def test_a_split_too_short_for_one_sample(make_tokens):
+    tokens = make_tokens(numbered([9, 8]))
+    assert SampleOrder(tokens, range(1), 8, 0, [1])[0].tolist() == list(range(9))
+    with pytest.raises(UserError, match=r"v1\.bin .* 1 of its 2 .* 8 tokens.* 9\. .*seq_length"):
+        SampleOrder(tokens, range(1, 2), 8, 0, [1])
+    with pytest.raises(UserError, match="has 0 tokens"):
+        SampleOrder(tokens, range(2, 2), 8, 0, [1])
+
+
+def test_counting_whole_and_spread(make_tokens):
+    tokens = make_tokens([[3] * 10, [0] * 30_000, [1] * 10_000])
+    assert count_tokens(tokens, range(1, 3), 4, 10**6).tolist() == [30_000, 10_000, 0, 0]
+    spread = count_tokens(tokens, range(1, 3), 4, 2000)
+    assert spread.tolist() == pytest.approx([1500, 500, 0, 0], rel=0.05)
+    with pytest.raises(UserError, match="id 3, outside a vocabulary of 3"):
+        count_tokens(tokens, range(3), 3, 10**6)

@@ -1,0 +1,181 @@
+"""The steps together, on a store of their own."""
+
+import hashlib
+import lzma
+import os
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+from helpers import SNAKELM, refused, snakelm
+
+from snakelm.config import RunFolder, dump_run
+from snakelm.data.indexed import TokenFile
+from snakelm.data.markers import sole_writer
+from snakelm.data.store import DataStore
+from snakelm.errors import UserError
+from snakelm.steps.download import downloaded_files
+from snakelm.steps.preprocess import prepare
+from snakelm.tracking.events import read_events
+
+CORPUS = b'{"text":""}\n{"text":"Hello world"}\n'
+HELLO = [15496, 995, 50256]
+
+
+@pytest.fixture
+def fresh(tmp_path, gpt2_tokenizer):
+    """A store with nothing but the tokenizer."""
+    store = DataStore(tmp_path / "data")
+    shutil.copytree(gpt2_tokenizer, store.tokenizer("gpt2"))
+    return store
+
+
+@pytest.fixture
+def prepared(fresh, tmp_path):
+    def prepared(run):
+        prepare(run, RunFolder(tmp_path / "out"), fresh)
+        return TokenFile(fresh.token_prefix(run)).tokens.tolist()
+
+    return prepared
+
+
+@pytest.fixture
+def step_arguments(fresh, tmp_path):
+    def arguments(name, run):
+        (tmp_path / "run.yaml").write_text(dump_run(run))
+        return ["step", name, tmp_path / "run.yaml", "--data-dir", fresh.root]
+
+    return arguments
+
+
+@pytest.fixture
+def hub(site, tmp_path):
+    """An environment whose hub is the test server."""
+    outside = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    return outside | {"HF_ENDPOINT": site.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "word"}
+
+
+def test_from_a_url_to_tokens_once(site, make_run, fresh, prepared):
+    site.content = lzma.compress(CORPUS)
+    sha256 = hashlib.sha256(site.content).hexdigest().upper()
+    run = make_run(source=f"{site.url}/c.jsonl.xz?signature=secret", sha256=sha256)
+    assert prepared(run) == HELLO
+    paths = fresh.events(run)
+    assert "secret" not in "".join(f"{path}{path.read_text()}" for path in paths.values())
+    metrics = {step: read_events(path)[-1]["metrics"] for step, path in paths.items()}
+    assert metrics["download"]["bytes"] == len(site.content)
+    assert metrics["decompress"]["bytes"] == len(CORPUS)
+    assert [metrics["preprocess"][n] for n in ("documents", "empty_documents", "tokens")] == [
+        1,
+        1,
+        3,
+    ]
+
+    for folder in ("downloads", "corpora"):
+        shutil.rmtree(fresh.root / folder)
+    assert prepared(run) == HELLO
+    assert len(site.requests) == 1
+
+
+def test_local_files_are_read_in_place_and_in_order(make_run, fresh, prepared, tmp_path):
+    (tmp_path / "b.txt").write_text(" world")
+    (tmp_path / "a.txt").write_text("Hello")
+    assert prepared(make_run(source=tmp_path / "*.txt")) == [15496, 50256, 995, 50256]
+    assert not list(fresh.root.rglob("*.txt"))
+
+
+def test_a_deleted_download_is_fetched_again(site, make_run, fresh):
+    site.content, run = CORPUS, make_run(source=f"{site.url}/c.jsonl")
+    downloaded_files(run, fresh)[0].path.unlink()
+    assert downloaded_files(run, fresh)[0].path.read_bytes() == CORPUS
+
+
+def test_the_error_says_where_a_copy_goes(site, make_run, fresh, prepared):
+    site.faults, run = [403], make_run(source=f"{site.url}/corpora/c.jsonl")
+    place = fresh.root / "offline/127.0.0.1/corpora/c.jsonl"
+    with pytest.raises(UserError, match="HTTP 403") as error:
+        prepared(run)
+    assert str(error.value).endswith(f"put it at {place}")
+    place.parent.mkdir(parents=True)
+    place.write_bytes(CORPUS)
+    assert prepared(run) == HELLO
+    assert len(site.requests) == 1
+
+
+def test_a_wheel_comes_through_pip_or_by_hand(make_run, fresh, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    wheel = tmp_path / "my_texts-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        metadata = "Metadata-Version: 2.1\nName: my-texts\nVersion: 1.0\nRequires-Dist: absent\n"
+        archive.writestr("my_texts-1.0.dist-info/METADATA", metadata)
+        archive.writestr("my_texts-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\n")
+    (file,) = downloaded_files(make_run(source="pypi:my-texts==1.0"), fresh)
+    assert file.path.read_bytes() == wheel.read_bytes()
+
+    run = make_run(source="pypi:my-texts==2.0")
+    with pytest.raises(UserError, match=r"(?s)pip failed.*offline/my_texts-2\.0\.whl"):
+        downloaded_files(run, fresh)
+    fresh.offline.mkdir()
+    by_hand = wheel.rename(fresh.offline / "my_texts-2.0-py3-none-any.whl")
+    assert downloaded_files(run, fresh)[0].path == by_hand
+
+
+def test_the_hubs_mirror_and_token(site, hub, make_run, step_arguments):
+    site.content = CORPUS
+    snakelm(*step_arguments("download", make_run(source="hf://me/texts/en/c 1.jsonl")), env=hub)
+    ((path, headers),) = site.requests
+    assert path == "/me/texts/resolve/main/en/c%201.jsonl"
+    assert headers["Authorization"] == "Bearer word"
+
+
+def test_offline_the_hubs_cache_is_used(site, hub, make_run, fresh, step_arguments, tmp_path):
+    run, offline = make_run(source="hf://me/texts/c.jsonl"), hub | {"HF_HUB_OFFLINE": "1"}
+    assert "offline/me/texts/c.jsonl" in refused(*step_arguments("download", run), env=offline)
+    cache = tmp_path / "hf/hub/models--me--texts"
+    for name, content in (("refs/main", b"abc"), ("snapshots/abc/c.jsonl", CORPUS)):
+        (cache / name).parent.mkdir(parents=True)
+        (cache / name).write_bytes(content)
+    snakelm(*step_arguments("download", run), env=offline)
+    assert downloaded_files(run, fresh)[0].path == cache / "snapshots/abc/c.jsonl"
+    assert not site.requests
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        (CORPUS, {"sha256": "0" * 64}, "has SHA-256 .*, not the expected 0+.*data.sha256"),
+        (lzma.compress(CORPUS)[:-9], {}, "is cut off or damaged"),
+        (lzma.compress(CORPUS + b'{"text":'), {}, "line 3, column 9: not JSON"),
+        (b'{"text":""}', {}, "Check the source"),
+    ],
+    ids=["checksum", "archive", "line", "empty"],
+)
+def test_bad_input_leaves_no_output(site, make_run, fresh, prepared, content, settings, message):
+    site.content, run = content, make_run(source=f"{site.url}/c.jsonl", **settings)
+    with pytest.raises(UserError, match=rf"{site.url}/c\.jsonl.*{message}"):
+        prepared(run)
+    assert not [
+        p for p in fresh.root.rglob("*") if p.suffix in (".bin", ".idx", ".partial", ".part")
+    ]
+    last = [read_events(path)[-1] for path in fresh.events(run).values() if path.exists()][-1]
+    assert last["status"] == "failed"
+
+
+def test_two_processes_do_the_work_once(site, make_run, fresh, step_arguments):
+    site.content, run = CORPUS, make_run(source=f"{site.url}/c.jsonl")
+    command, prefix = [*SNAKELM, *step_arguments("preprocess", run)], fresh.token_prefix(run)
+    with sole_writer(prefix):
+        leftover = prefix.with_name(".killed.partial")
+        leftover.touch()
+        processes = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in "ab"]
+        for process in processes:
+            assert any("Waiting" in line and str(prefix) in line for line in process.stderr)
+    for process in processes:
+        process.communicate(timeout=120)
+        assert process.returncode == 0
+    for path in fresh.events(run).values():
+        assert [event["event"] for event in read_events(path)].count("start") == 1
+    assert TokenFile(prefix).tokens.tolist() == HELLO
+    assert not leftover.exists()
