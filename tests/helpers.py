@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 
 SNAKELM = [sys.executable, "-m", "snakelm"]
 
@@ -17,3 +18,10 @@ def refused(*arguments, **options):
     message = snakelm(*arguments, status=1, **options).stderr
     assert "Traceback" not in message, message
     return message
+
+
+def wait_until(condition, seconds=180, period=0.02):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(period)

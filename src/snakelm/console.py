@@ -1,9 +1,24 @@
 """Messages for the person at the terminal. They go to standard error; results go to output."""
 
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
 from rich.console import Console
+
+TERMINAL_VARIABLE = "SNAKELM_TERMINAL"
 
 # No markup or emoji codes: paths and prompts are printed as they are.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+@cache
+def progress_console() -> Console:
+    """Where progress is drawn. The workflow pipes messages to a log, and names the terminal."""
+    with suppress(KeyError, OSError):
+        return Console(file=Path(os.environ[TERMINAL_VARIABLE]).open("w"), markup=False)
+    return console
 
 
 def say(message: str) -> None:

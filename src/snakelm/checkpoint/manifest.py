@@ -21,11 +21,11 @@ class StoredFile(BaseModel):
 
 
 class TrainingState(BaseModel):
-    """Everything but tensors that training needs to go on. Random numbers follow from the seed."""
+    """All but the tensors. Random numbers follow from the seed and `consumed_samples`."""
 
-    seed: int
     data_fingerprint: str
-    split: list[float]
+    settings: dict[str, Any]  # as in {"train.seed": 1234}
+    provenance: dict[str, Any] = {}
     step: int = 0
     updates: int = 0  # Adam's count: the steps that were not skipped
     consumed_samples: int = 0
@@ -36,7 +36,7 @@ class TrainingState(BaseModel):
     bad_steps: int = 0  # in a row, up to now
     loss: float | None = None
     val_loss: float | None = None
-    settings: dict[str, Any] = {}  # the run as it was configured, for the record
+    val_samples: int = 0
 
 
 class Manifest(Record):

@@ -101,7 +101,7 @@ class TrainConfig(Section):
     recompute: bool = False
     initial_loss_scale: Annotated[float, Field(ge=1)] = 65536.0
     loss_scale_window: PositiveInt = 1000
-    max_skipped_steps: PositiveInt = 25
+    divergence_steps: PositiveInt = 25
 
     eval_every: PositiveInt = 1000
     eval_batches: NonNegativeInt = 10

@@ -27,7 +27,7 @@ def current_rank(env: Mapping[str, str] = os.environ) -> Rank:
             count,
             int(env.get("OMPI_COMM_WORLD_LOCAL_RANK", index)),
             int(env.get("OMPI_COMM_WORLD_LOCAL_SIZE", count)),
-            env.get("PMIX_NAMESPACE", "") + env.get("OMPI_MCA_orte_precondition_transports", ""),  # noqa: SIM112
+            env.get("PMIX_NAMESPACE", "") + env.get("OMPI_MCA_orte_precondition_transports", ""),
         )
     # A batch script has SLURM_PROCID too, but it is no step.
     if "SLURM_PROCID" in env and "SLURM_STEP_NUM_TASKS" in env:

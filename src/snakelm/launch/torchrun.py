@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from snakelm.errors import UserError
 from snakelm.files import write_text
@@ -125,9 +125,18 @@ def _rank_main(job: Callable[[], T], scratch: Path, environment: dict[str, str])
         report = str(error)
     except Exception:
         report = f"rank {current_rank().index} failed:\n{traceback.format_exc()}"
-    write_text(scratch / f"error-{time.time_ns()}-{os.getpid()}", report)
-    sys.stdout.flush()
-    os._exit(1)  # an orderly exit would wait for the other ranks
+    abort_rank(report)
+
+
+def abort_rank(message: str) -> NoReturn:
+    """End this rank at once, from any thread: an orderly exit would wait for the other ranks."""
+    try:
+        scratch = os.environ[SCRATCH_VARIABLE]  # our launcher prints only the first message
+        write_text(Path(scratch, f"error-{time.time_ns()}-{os.getpid()}"), message)
+    except (KeyError, OSError):
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
 
 
 def _die_with_launcher() -> None:

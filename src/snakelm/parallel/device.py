@@ -11,6 +11,7 @@ import torch
 from snakelm.config import Precision
 from snakelm.errors import UserError
 from snakelm.launch.ranks import Rank
+from snakelm.launch.stop import SCRATCH_VARIABLE
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
@@ -33,7 +34,8 @@ def claim_device(rank: Rank, wanted: str = "auto") -> torch.device:
         device = torch.device("cuda", accelerator_index(rank, accelerators, masked))
         torch.cuda.set_device(device)
         return device
-    if "OMP_NUM_THREADS" not in os.environ:
+    # Under an outside launcher the variable is meant for each rank; under ours, for all together.
+    if "OMP_NUM_THREADS" not in os.environ or SCRATCH_VARIABLE in os.environ:
         torch.set_num_threads(max(1, _THREADS_ALONE // rank.local_count))
     _keep_freed_memory()
     return torch.device("cpu")

@@ -1,0 +1,122 @@
+"""Saving from many ranks while training goes on."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from datetime import timedelta
+from pathlib import Path
+from threading import Thread
+
+import torch
+import torch.distributed as dist
+from pydantic import TypeAdapter
+
+from snakelm.checkpoint.manifest import (
+    MANIFEST,
+    Manifest,
+    StoredFile,
+    TrainingState,
+    checkpoint_name,
+)
+from snakelm.checkpoint.native import Piece, copy_tokenizer, write_pieces
+from snakelm.config import ModelConfig
+from snakelm.errors import UserError
+from snakelm.files import flush_to_disk
+
+_FILES = TypeAdapter(dict[str, StoredFile])
+
+
+class Saver:
+    """Each rank writes its pieces into a hidden folder. Rank 0 renames it once all are there."""
+
+    def __init__(self, folder: Path, model: ModelConfig, tokenizer: Path) -> None:
+        self.folder, self.model, self.tokenizer = folder, model, tokenizer
+        self.rank = dist.get_rank()
+        # Its own group, so that its collectives never get in among the training's.
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(hours=2))
+        self._pending: Future[None] | None = None
+
+    def save(
+        self,
+        pieces: Mapping[str, Mapping[str, Piece]],
+        state: TrainingState,
+        then: Callable[[], None],
+    ) -> None:
+        """Copy `pieces`, by kind of file, and return. Rank 0 calls `then` after the commit."""
+        self.wait()
+        copies = {
+            kind: {name: (box, held.to("cpu", copy=True)) for name, (box, held) in named.items()}
+            for kind, named in pieces.items()
+        }
+        state = state.model_copy(deep=True)
+        pending = self._pending = Future()
+
+        def work() -> None:
+            try:
+                self._write(copies, state, then)
+                pending.set_result(None)
+            except Exception as error:
+                pending.set_exception(error)
+
+        Thread(target=work, daemon=True).start()  # a failing rank must not wait for it to exit
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _write(
+        self,
+        pieces: Mapping[str, Mapping[str, Piece]],
+        state: TrainingState,
+        then: Callable[[], None],
+    ) -> None:
+        final = self.folder / checkpoint_name(state.step)
+        staging = final.with_name(f".{final.name}.partial")
+        try:
+            self._together(lambda: self._write_own_files(staging, pieces))
+            self._together(lambda: self._commit(staging, final, state) if self.rank == 0 else None)
+        except OSError as error:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise UserError(
+                f"cannot save step {state.step} in {self.folder}: {error}. Earlier checkpoints "
+                "are intact. Make room, and run again to resume."
+            ) from None
+        if self.rank == 0:
+            then()
+
+    def _together(self, action: Callable[[], None]) -> None:
+        """Return once every rank has done `action`, or raise on all if it failed on any."""
+        failure: OSError | None = None
+        try:
+            action()
+        except OSError as error:
+            failure = error
+        reason = str(failure or "").encode()[:1024].ljust(1024, b"\0")
+        reasons = [torch.empty(1024, dtype=torch.uint8) for _ in range(dist.get_world_size())]
+        dist.all_gather(reasons, torch.tensor(list(reason), dtype=torch.uint8), self._group)
+        for given in reasons:
+            if given.any():
+                raise OSError(bytes(given.tolist()).rstrip(b"\0").decode(errors="replace"))
+
+    def _write_own_files(self, staging: Path, pieces: Mapping[str, Mapping[str, Piece]]) -> None:
+        staging.mkdir(parents=True, exist_ok=True)
+        named = {f"{kind}-{self.rank:05d}.safetensors": held for kind, held in pieces.items()}
+        files = {name: write_pieces(staging / name, held) for name, held in named.items() if held}
+        (staging / f"rank-{self.rank}.json").write_bytes(_FILES.dump_json(files))
+
+    def _commit(self, staging: Path, final: Path, state: TrainingState) -> None:
+        files = copy_tokenizer(self.tokenizer, staging)
+        for rank in range(dist.get_world_size()):
+            listing = staging / f"rank-{rank}.json"
+            files |= _FILES.validate_json(listing.read_bytes())
+            listing.unlink()
+        Manifest(model=self.model, files=files, state=state).write(staging / MANIFEST)
+        flush_to_disk(staging)
+        staging.rename(final)
+        flush_to_disk(self.folder)

@@ -1,0 +1,43 @@
+"""The `snakelm` command. Each subcommand imports what it needs when it runs, so help is quick."""
+
+import sys
+
+import typer
+
+from snakelm import __version__
+from snakelm.cli import convert, generate, init, preprocess, run, step, sync, train, ui, verify
+from snakelm.errors import UserError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+app.command()(init.init)
+app.command(context_settings=PASS_THROUGH, add_help_option=False)(run.run)
+app.command(context_settings=PASS_THROUGH, add_help_option=False)(preprocess.preprocess)
+app.command(context_settings={"allow_extra_args": True})(train.train)
+app.command(context_settings={"allow_extra_args": True})(verify.verify)
+app.command()(convert.convert)
+app.command()(generate.generate)
+app.command()(sync.sync)
+app.command()(ui.ui)
+app.command(hidden=True)(step.step)
+
+
+@app.callback(invoke_without_command=True)
+def options(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """From a corpus to a trained language model, generated text and an MFU report."""
+    if version:
+        print(f"snakelm {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    try:
+        app(prog_name="snakelm")
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")

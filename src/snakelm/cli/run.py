@@ -1,0 +1,21 @@
+"""`snakelm run`."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import typer
+
+from snakelm.errors import UserError
+
+
+def run(context: typer.Context) -> None:
+    """Run the workflow in this folder. Arguments go to Snakemake."""
+    if not find_spec("snakemake"):
+        raise UserError("the workflow needs Snakemake, and so Python 3.11 or later")
+    if not Path("Snakefile").exists() and not {"-h", "--help"} & set(context.args):
+        raise UserError(
+            "there is no Snakefile here. Make a working folder with `snakelm init DIR`."
+        )
+    os.execv(sys.executable, [sys.executable, "-m", "snakemake", *context.args])

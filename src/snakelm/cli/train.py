@@ -1,0 +1,25 @@
+"""`snakelm train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from snakelm.cli.options import DataDir, Overrides, RunFile
+
+
+def train(
+    context: typer.Context,
+    run_file: RunFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where checkpoints and events go.")],
+    overrides: Overrides = None,
+    data_dir: DataDir = Path("data"),
+) -> None:
+    """Train a run, or resume what is in DIR. Exits with 75 if it saved and stopped early."""
+    from snakelm.config import RunFolder, load_run
+    from snakelm.data.store import DataStore
+    from snakelm.steps.pretrain import run_step
+
+    # `--set a=1 b=2` leaves b=2 among the extra arguments.
+    run = load_run(run_file, [*(overrides or []), *context.args])
+    run_step(run, RunFolder(out), DataStore(data_dir))

@@ -1,0 +1,162 @@
+"""One rank's part of a model in training: built on the meta device, sharded, then filled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from snakelm.config import RunConfig
+from snakelm.kernels.attention import AttentionKind
+from snakelm.models import Architecture, Box, Weight
+from snakelm.models.architecture import share_of
+from snakelm.models.layers import Stage
+from snakelm.models.weights import WeightSource
+from snakelm.parallel.mesh import Mesh
+from snakelm.parallel.runners import Accumulator, MicroBatch, Pipeline, Runner
+from snakelm.parallel.stages import split_layers
+from snakelm.parallel.tensor import apply_tensor_parallel
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The part of one fp32 master weight that this rank updates."""
+
+    name: str
+    weight: Weight
+    box: Box
+    parameter: nn.Parameter
+    is_original: bool  # true on exactly one of the ranks that hold this part
+
+    @property
+    def values(self) -> Tensor:
+        return _local(self.parameter)
+
+    @property
+    def gradient(self) -> Tensor:
+        assert self.parameter.grad is not None, f"{self.name} got no gradient"
+        return _local(self.parameter.grad)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+class ShardedModel:
+    def __init__(
+        self,
+        architecture: Architecture,
+        run: RunConfig,
+        mesh: Mesh,
+        dtype: torch.dtype = torch.float32,
+        attention: AttentionKind = "fused",
+    ) -> None:
+        self.architecture, self.mesh = architecture, mesh
+        layout = mesh.layout
+        layers = split_layers(architecture, layout.stages)
+        self.stages: dict[int, Stage] = {}
+        self.shards: list[Shard] = []
+        for index in range(mesh.pipeline_rank, layout.stages, layout.pipeline):
+            stage = architecture.build(layers[index], attention)
+            apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence)
+            if run.train.recompute:
+                _recompute_blocks(stage)
+            if layout.data > 1 or dtype != torch.float32:  # FSDP2 also keeps the master weights
+                _apply_fsdp(stage, mesh, dtype)
+            self.stages[index] = stage.to_empty(device=mesh.device)
+            self.shards += [self._describe(stage, *named) for named in stage.named_parameters()]
+        self._runner = self._make_runner(run, dtype)
+
+    def _describe(self, stage: Stage, name: str, parameter: nn.Parameter) -> Shard:
+        mesh, weight = self.mesh, self.architecture.weights[name]
+        rows, *rest = weight.box(mesh.layout.tensor, mesh.tensor_rank)
+        rows = share_of(rows, mesh.data_shards, mesh.data_rank % mesh.data_shards)
+        is_original = (
+            mesh.data_rank < mesh.data_shards
+            and (weight.axis is not None or mesh.tensor_rank == 0)
+            and (stage.is_first or not weight.tied)
+        )
+        return Shard(name, weight, (rows, *rest), parameter, is_original)
+
+    def _make_runner(self, run: RunConfig, dtype: torch.dtype) -> Runner:
+        layout, device = self.mesh.layout, self.mesh.device
+        if layout.pipeline == 1:
+            return Accumulator(self.stages[0], layout.zero)
+        samples, length = run.micro_batch_size, run.model.seq_length
+        tokens = torch.empty(samples, length, dtype=torch.int64, device=device)
+        length //= layout.tensor if layout.sequence else 1
+        hidden = torch.empty(samples, length, run.model.hidden_size, dtype=dtype, device=device)
+        return Pipeline(self.stages, self.mesh, run.micro_batches, tokens, hidden.requires_grad_())
+
+    def load(self, source: WeightSource) -> None:
+        for shard in self.shards:
+            shard.values.copy_(source.read(shard.name, shard.box))
+
+    def backward(self, batches: Sequence[MicroBatch], scale: float) -> Tensor:
+        """Leave in each shard the gradient of `scale` times the summed loss of all ranks' batches.
+
+        Returns this rank's share of that sum, unscaled.
+        """
+        for shard in self.shards:
+            shard.parameter.grad = None
+        scale *= self.mesh.layout.data  # FSDP2 averages over the ranks
+        loss = self._own_share(self._runner.run(batches, scale)) / scale
+        if self.mesh.layout.sequence and self.mesh.layout.tensor > 1:
+            self._sum_copied_gradients()
+        if self.mesh.pipeline_ends is not None:
+            self._sum_tied_gradients()
+        return loss
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[MicroBatch]) -> Tensor:
+        """This rank's share of the summed loss of all ranks' batches."""
+        loss = self._own_share(self._runner.run(batches, 1.0))
+        for stage in self.stages.values():
+            for module in stage.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()  # a gathered copy would miss later changes to the shards
+        return loss
+
+    def _own_share(self, losses: list[Tensor]) -> Tensor:
+        if losses and self.mesh.tensor_rank == 0:
+            return torch.stack(losses).double().sum()
+        return torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+
+    def _sum_copied_gradients(self) -> None:
+        """Under sequence parallelism, each copy of a norm or bias saw only some of the tokens."""
+        gradients = [shard.gradient for shard in self.shards if shard.weight.axis is None]
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        dist.all_reduce(flat, group=self.mesh.tensor.get_group())
+        sums = flat.split([gradient.numel() for gradient in gradients])
+        for gradient, summed in zip(gradients, sums, strict=True):
+            gradient.copy_(summed.view_as(gradient))
+
+    def _sum_tied_gradients(self) -> None:
+        """Both ends then make the same update, and their copies stay equal."""
+        for shard in self.shards:
+            if shard.weight.tied:
+                dist.all_reduce(shard.gradient, group=self.mesh.pipeline_ends)
+
+
+def _recompute_blocks(stage: Stage) -> None:
+    for block in stage.blocks.values():
+        # Dropout seeds itself, so there is no random state to put back.
+        block.forward = partial(
+            checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
+        )
+
+
+def _apply_fsdp(stage: Stage, mesh: Mesh, dtype: torch.dtype) -> None:
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in stage.blocks.values():
+        fully_shard(
+            block, mesh=mesh.data, mp_policy=policy, reshard_after_forward=mesh.layout.zero == 3
+        )
+    # What is left is needed again as soon as the backward pass begins.
+    fully_shard(stage, mesh=mesh.data, mp_policy=policy, reshard_after_forward=False)

@@ -1,0 +1,118 @@
+"""Taking a step's micro-batches through a rank's stages: in turn, or on a pipeline schedule."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.pipelining import (
+    PipelineStage,
+    Schedule1F1B,
+    ScheduleGPipe,
+    ScheduleInterleaved1F1B,
+)
+
+from snakelm.models.layers import Stage
+from snakelm.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tokens: Tensor  # [samples, length]
+    labels: Tensor
+    seed: int | None = None  # of the dropout masks
+
+    def keywords(self, loss_scale: float) -> dict[str, Any]:
+        return {"labels": self.labels, "seed": self.seed, "loss_scale": loss_scale}
+
+
+class Runner(Protocol):
+    def run(self, batches: Sequence[MicroBatch], loss_scale: float) -> list[Tensor]:
+        """The scaled losses, on the last stage. Gradients are made unless they are turned off."""
+
+
+class Accumulator:
+    """For a model in one stage."""
+
+    def __init__(self, stage: Stage, zero: int) -> None:
+        self.stage, self.zero = stage, zero
+
+    def run(self, batches: Sequence[MicroBatch], loss_scale: float) -> list[Tensor]:
+        losses = []
+        for batch in batches:
+            if isinstance(self.stage, FSDPModule):
+                is_last = batch is batches[-1]
+                self.stage.set_is_last_backward(is_last)
+                self.stage.set_requires_gradient_sync(is_last or self.zero >= 2)
+                self.stage.set_reshard_after_backward(is_last or self.zero == 3)
+            loss = self.stage(batch.tokens, **batch.keywords(loss_scale))
+            if loss.requires_grad:
+                loss.backward()
+            losses.append(loss.detach())
+        return losses
+
+
+class Pipeline:
+    """For a model in several stages. `stages` are this rank's, by their place in the pipeline."""
+
+    def __init__(
+        self,
+        stages: dict[int, Stage],
+        mesh: Mesh,
+        micro_batches: int,
+        tokens: Tensor,  # examples, for their shape and type
+        hidden: Tensor,
+    ) -> None:
+        self.is_first = any(stage.is_first for stage in stages.values())
+        self.is_last = any(stage.is_last for stage in stages.values())
+        self.waiting: dict[nn.Module, deque[dict[str, Any]]] = {}
+        self.losses: list[Tensor] = []
+        loss = hidden.new_empty((), dtype=torch.float32)
+        wrapped = []
+        for index, stage in stages.items():
+            stage.register_forward_pre_hook(self._add_keywords, prepend=True, with_kwargs=True)
+            self.waiting[stage] = deque()
+            if stage.is_last:
+                stage.register_forward_hook(lambda _, __, out: self.losses.append(out.detach()))
+            wrapped.append(
+                PipelineStage(
+                    stage,
+                    index,
+                    mesh.layout.stages,
+                    mesh.device,
+                    # Given the shapes, a stage makes no trial pass to learn them.
+                    input_args=tokens if stage.is_first else hidden,
+                    output_args=loss if stage.is_last else hidden,
+                    group=mesh.pipeline.get_group(),
+                )
+            )
+
+        # The last stage returns the loss itself, and its scale already covers the whole batch.
+        options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
+        self.schedule: Any
+        if len(wrapped) > 1:
+            self.schedule = ScheduleInterleaved1F1B([*wrapped], micro_batches, **options)
+        elif micro_batches >= mesh.layout.stages:
+            self.schedule = Schedule1F1B(wrapped[0], micro_batches, **options)
+        else:  # too few to reach the steady state, which leaves what GPipe does
+            self.schedule = ScheduleGPipe(wrapped[0], micro_batches, **options)
+
+    def _add_keywords(self, stage: nn.Module, args: Any, _: Any) -> tuple[Any, dict[str, Any]]:
+        """A schedule can split only tensors, and a seed on the device would stall it to be read.
+
+        But every schedule gives a stage its micro-batches in order.
+        """
+        return args, self.waiting[stage].popleft()
+
+    def run(self, batches: Sequence[MicroBatch], loss_scale: float) -> list[Tensor]:
+        for queue in self.waiting.values():
+            queue.extend(batch.keywords(loss_scale) for batch in batches)
+        self.losses = []
+        inputs = [torch.cat([batch.tokens for batch in batches])] if self.is_first else []
+        unused_target = torch.empty(len(batches)) if self.is_last else None
+        run = self.schedule.step if torch.is_grad_enabled() else self.schedule.eval
+        run(*inputs, target=unused_target, return_outputs=False)
+        return self.losses

@@ -1,0 +1,49 @@
+"""Which precision and attention run on a device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from snakelm.config import Precision, RunConfig
+from snakelm.kernels.attention import AttentionKind, probe_attention
+from snakelm.parallel.device import DTYPES, device_name
+from snakelm.perf.devices import find_device
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    precision: Precision  # what really runs
+    attention: AttentionKind
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+
+def choose_arithmetic(run: RunConfig, device: torch.device) -> Arithmetic:
+    """Choose, and set PyTorch up to match."""
+    is_cpu = device.type == "cpu"
+    is_ampere = (
+        not is_cpu
+        and not torch.version.hip  # a Z100 claims an H100's capability
+        and torch.cuda.get_device_capability(device.index) >= (8, 0)
+    )
+    precision = choose_precision(run.train.precision, device_name(device), is_cpu, is_ampere)
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    attention = run.train.attention
+    if attention == "auto":
+        dropout = run.model.dropout_at("attention")
+        attention = probe_attention(device, DTYPES[precision], run.model.head_size, dropout)
+    return Arithmetic(precision, attention)
+
+
+def choose_precision(wanted: str, device: str, is_cpu: bool, is_ampere: bool) -> Precision:
+    """The device table decides. For a device that it lacks, being NVIDIA Ampere or later does."""
+    known = find_device(device)
+    if wanted == "auto":
+        if known:
+            return known.precision
+        return "fp32" if is_cpu else "bf16" if is_ampere else "fp16"
+    if wanted == "tf32" and not ("tf32" in known.tflops if known else is_ampere):
+        return "fp32"
+    return wanted  # type: ignore[return-value]

@@ -1,0 +1,92 @@
+"""A run made ready for training, and whether a folder's checkpoints fit it. Imports no torch."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from snakelm.checkpoint.manifest import MANIFEST, Manifest, list_checkpoints
+from snakelm.config import RunConfig, RunFolder
+from snakelm.errors import UserError
+from snakelm.models import Architecture, architecture_of
+from snakelm.tracking.records import NewerFormat
+
+# The settings that a checkpoint depends on. All others may change when a run resumes.
+FIXED_KEYS = (
+    "model.family",
+    "model.layers",
+    "model.hidden_size",
+    "model.heads",
+    "model.ffn_size",
+    "model.seq_length",
+    "model.vocab_size",
+    "model.activation",
+    "model.norm_epsilon",
+    "data.split",
+    "train.seed",
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    run: RunConfig
+    folder: RunFolder
+    token_prefix: Path
+    data_fingerprint: str
+    tokenizer: Path
+    vocab_size: int
+    started: float = field(default_factory=time.time)
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.run.model.model_copy(update={"vocab_size": self.vocab_size}))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return flat_settings(self.run) | {"model.vocab_size": self.vocab_size}
+
+
+def flat_settings(run: RunConfig) -> dict[str, Any]:
+    """What bears on training, as in {"train.steps": 200}. Unset keys are left out."""
+    sections = run.model_dump(include={"model", "train", "parallel"}, exclude_none=True)
+    flat = {f"{name}.{key}": v for name, values in sections.items() for key, v in values.items()}
+    shares = run.data.split_shares
+    return flat | {"data.split": ",".join(f"{share / sum(shares):g}" for share in shares)}
+
+
+def newest_manifest(folder: RunFolder) -> Manifest | None:
+    """The newest that can be read. Damage is dealt with when the ranks resume."""
+    for checkpoint in reversed(list_checkpoints(folder.checkpoints).values()):
+        try:
+            return Manifest.read(checkpoint / MANIFEST)
+        except NewerFormat:
+            raise
+        except UserError:
+            continue
+    return None
+
+
+def check_resumable(
+    folder: RunFolder, settings: dict[str, Any], data_fingerprint: str | None = None
+) -> None:
+    """Refuse, by name, what would make the folder's checkpoints unusable."""
+    manifest = newest_manifest(folder)
+    if manifest is None:
+        return
+    if manifest.state is None:
+        raise UserError(f"{folder.checkpoints} holds weights without a training state")
+    state = manifest.state
+    changes = [
+        f"{key} is now {settings[key]}, but was {state.settings[key]}"
+        for key in FIXED_KEYS
+        if key in settings and key in state.settings and settings[key] != state.settings[key]
+    ]
+    if data_fingerprint not in (None, state.data_fingerprint):
+        changes.append("data or tokenizer now gives other tokens than before")
+    if settings["train.steps"] < state.step:
+        changes.append(f"train.steps is {settings['train.steps']}, but {state.step} are done")
+    if changes:
+        raise UserError(
+            f"cannot go on from the checkpoints in {folder.checkpoints}: {'; '.join(changes)}. "
+            "Undo the change, or train under another name. Nothing was deleted."
+        )

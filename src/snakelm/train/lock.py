@@ -1,0 +1,34 @@
+"""One trainer to a folder. The kernel holds the lock, so it ends with its process."""
+
+import errno
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from snakelm.config import RunFolder
+from snakelm.console import warn
+from snakelm.errors import UserError
+
+
+@contextmanager
+def try_lock(folder: RunFolder) -> Iterator[bool]:
+    """Yield whether this process may write to the folder until the block ends."""
+    folder.root.mkdir(parents=True, exist_ok=True)
+    with (folder.root / ".trainer.lock").open("a") as file:
+        locked = True
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            locked = False
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            warn(f"the file system of {folder.root} has no locks: start only one trainer on it")
+        yield locked
+
+
+def folder_in_use(folder: RunFolder) -> UserError:
+    return UserError(
+        f"another trainer is running in {folder.root}. Wait for it, stop it with SIGTERM, "
+        "or train in another folder."
+    )

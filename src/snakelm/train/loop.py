@@ -1,0 +1,221 @@
+"""A rank's whole attempt: resume, then step, validate and save until done or told to stop."""
+
+import math
+import platform
+import time
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+
+import torch
+
+from snakelm import __version__
+from snakelm.checkpoint.history import prune, set_aside
+from snakelm.checkpoint.manifest import TrainingState, list_checkpoints
+from snakelm.checkpoint.saving import Saver
+from snakelm.config import dump_run
+from snakelm.data.sampling import extend_segments
+from snakelm.errors import UserError
+from snakelm.files import write_text
+from snakelm.launch.stop import catch_stop_signals, stop_requested
+from snakelm.models.weights import InitialWeights
+from snakelm.parallel.device import device_name, device_type, synchronize
+from snakelm.parallel.mesh import Mesh, open_mesh
+from snakelm.train.job import FIXED_KEYS, Job
+from snakelm.train.journal import Journal, open_journal
+from snakelm.train.lock import folder_in_use, try_lock
+from snakelm.train.resume import find_checkpoint
+from snakelm.train.samples import Corpus
+from snakelm.train.schedule import decay_steps, learning_rate
+from snakelm.train.trainer import Trainer
+from snakelm.train.watchdog import Watchdog, guard
+
+
+def train_this_rank(job: Job) -> bool:
+    """Returns whether the run reached its last step."""
+    run, folder = job.run, job.folder
+    with (
+        catch_stop_signals(),
+        open_mesh(run.parallel, run.train.device, folder.root) as mesh,
+        ExitStack() as on_first_rank,
+    ):
+        refused = mesh.rank == 0 and not on_first_rank.enter_context(try_lock(folder))
+        if mesh.sum([refused])[0]:
+            raise folder_in_use(folder)
+        with guard(folder.root / ".failures", mesh) as watchdog:
+            trainer, notices = _restore(job, mesh)
+            journal = Journal()
+            if mesh.rank == 0:
+                journal = on_first_rank.enter_context(_begin_record(job, trainer))
+            for notice in notices:
+                journal.notice(notice)
+            return _Loop(job, trainer, journal, watchdog).run()
+
+
+def _restore(job: Job, mesh: Mesh) -> tuple[Trainer, list[str]]:
+    train = job.run.train
+    checkpoint, notices = find_checkpoint(job.folder, mesh)
+    state = checkpoint.manifest.state if checkpoint else None
+    state = state or TrainingState(data_fingerprint=job.data_fingerprint, settings={})
+    trainer = Trainer(job.architecture, job.run, mesh, state)
+    trainer.model.load(checkpoint or InitialWeights(job.architecture, train.seed))
+    if checkpoint:
+        trainer.optimizer.load(checkpoint)
+
+    if checkpoint and state.decay_steps != decay_steps(train) and train.decay != "constant":
+        notices.append(
+            f"New schedule: the {train.decay} decay now ends at step {decay_steps(train)} instead "
+            f"of {state.decay_steps}, so step {state.step + 1} has a learning rate of "
+            f"{learning_rate(train, state.step + 1):.3g}."
+        )
+    if train.precision not in ("auto", trainer.arithmetic.precision):
+        notices.append(f"This device has no {train.precision}, so training runs in fp32.")
+    wanted = state.consumed_samples + (train.steps - state.step) * train.global_batch_size
+    state.segments = extend_segments(state.segments, wanted)
+    state.decay_steps, state.settings = decay_steps(train), job.settings
+    state.provenance = {
+        "snakelm": __version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "token_files": str(job.token_prefix),
+        "data_fingerprint": job.data_fingerprint,
+    }
+    return trainer, notices
+
+
+def _begin_record(job: Job, trainer: Trainer) -> AbstractContextManager[Journal]:
+    run, folder, mesh = job.run, job.folder, trainer.mesh
+    folder.trained.unlink(missing_ok=True)  # it would name a checkpoint that may be pruned
+    if not folder.config.exists() or folder.config.read_text(encoding="utf-8") != dump_run(run):
+        write_text(folder.config, dump_run(run))
+    tags = job.settings
+    params = {key: tags.pop(key) for key in FIXED_KEYS}
+    params["parameters"] = job.architecture.parameters
+    tags |= {
+        "layout": str(run.parallel),
+        "device_name": device_name(mesh.device),
+        "device_type": device_type(mesh.device),
+        "ranks": run.parallel.ranks,
+        "hosts": mesh.hosts,
+        "precision": trainer.arithmetic.precision,
+        "attention": trainer.arithmetic.attention,
+        "global_batch_size": run.train.global_batch_size,
+        "micro_batch_size": run.micro_batch_size,
+        "resumed_from": trainer.state.step,
+    }
+    return open_journal(folder.events("pretrain"), params, tags)
+
+
+class _Loop:
+    def __init__(self, job: Job, trainer: Trainer, journal: Journal, watchdog: Watchdog) -> None:
+        self.job, self.trainer, self.journal, self.watchdog = job, trainer, journal, watchdog
+        self.train, self.state, self.mesh = job.run.train, trainer.state, trainer.mesh
+        self.corpus = Corpus(job)
+        self.read = partial(self.corpus.read, self.corpus.training(self.state.segments))
+        self.saver = Saver(job.folder.checkpoints, job.architecture.config, job.tokenizer)
+        self.saved_at = time.monotonic()
+
+    def run(self) -> bool:
+        state, train = self.state, self.train
+        self.announce()
+        stop = False
+        while state.step < train.steps and not stop:
+            seconds = self.step()
+            is_last = state.step == train.steps
+            if is_last or state.step % train.eval_every == 0:
+                self.validate()
+            if state.bad_steps >= train.divergence_steps or (is_last and state.loss is None):
+                self.give_up()
+            stop, save_is_due = self.vote(seconds)
+            if is_last or stop or (save_is_due and not state.bad_steps):
+                self.save(is_last)
+        self.saver.wait()
+        self.mesh.barrier()
+
+        finished = state.step == train.steps
+        if not finished:
+            self.journal.say(f"Saved step {state.step} and stopped. Run again to go on.")
+        status = "finished" if finished else "stopped"
+        self.journal.conclude(status, steps=state.step, loss=state.loss, val_loss=state.val_loss)
+        return finished
+
+    def announce(self) -> None:
+        arithmetic, step = self.trainer.arithmetic, self.state.step
+        self.journal.say(
+            f"Training {self.job.architecture.parameters:,} parameters on "
+            f"{device_name(self.mesh.device)}: {self.mesh.layout}, {arithmetic.precision}, "
+            f"{arithmetic.attention} attention." + (f" Resuming after step {step}." if step else "")
+        )
+        if self.train.eval_batches and not self.corpus.can_validate:
+            self.journal.notice("No validation loss: data.split leaves too little text for it.")
+
+    def step(self) -> float:
+        self.watchdog.tick()
+        self.saver.check()
+        started = time.perf_counter()
+        batches = self.trainer.batches(self.read, self.state.consumed_samples)
+        loaded = time.perf_counter()
+        result = self.trainer.step(batches)
+        synchronize(self.mesh.device)
+        finished = time.perf_counter()
+        self.journal.step(self.state.step, result, loaded - started, finished - loaded)
+        return finished - started
+
+    def validate(self) -> None:
+        state, batch_size = self.state, self.train.global_batch_size
+        samples = self.train.eval_batches * batch_size if self.corpus.can_validate else 0
+        state.val_loss, state.val_samples = None, 0
+        if not samples:
+            return
+        started, losses = time.perf_counter(), []
+        read = partial(self.corpus.read, self.corpus.validation(samples))
+        for first in range(0, samples, batch_size):
+            self.watchdog.tick()
+            losses.append(self.trainer.evaluate(read, first))
+        loss, seconds = sum(losses) / len(losses), time.perf_counter() - started
+        self.journal.emit("validation", after_step=state.step, val_loss=loss, seconds=seconds)
+        self.journal.say(f"step {state.step}  validation loss {loss:.4f}")
+        if math.isfinite(loss):
+            state.val_loss, state.val_samples = loss, samples
+        elif state.step == self.train.steps:
+            self.give_up()
+
+    def vote(self, step_seconds: float) -> tuple[bool, bool]:
+        """Whether to stop, and whether to save. Signals and clocks differ, so any rank decides."""
+        train = self.train
+        minutes_after_next_step = (time.time() - self.job.started + step_seconds) / 60
+        minutes_unsaved = (time.monotonic() - self.saved_at) / 60
+        stop, save = self.mesh.sum(
+            [
+                stop_requested() or minutes_after_next_step > (train.max_minutes or math.inf),
+                minutes_unsaved > (train.save_every_minutes or math.inf),
+            ]
+        )
+        return bool(stop), bool(save) or self.state.step % train.save_every == 0
+
+    def save(self, is_last: bool) -> None:
+        self.watchdog.tick()
+        state, started = self.state, time.monotonic()
+        # Only the next step's loss shows that an update did no harm.
+        proven_step = state.step - state.bad_steps - (0 if is_last else 1)
+        tidy = partial(prune, self.job.folder.checkpoints, self.train.keep_checkpoints, proven_step)
+        self.saver.save(self.trainer.optimizer.pieces(), state, then=tidy)
+        self.watchdog.tick()
+        self.saved_at = time.monotonic()
+        self.journal.emit("checkpoint", after_step=state.step, seconds=self.saved_at - started)
+
+    def give_up(self) -> None:
+        """Stop a diverged run so that the next attempt starts from good weights."""
+        self.saver.wait()
+        state, checkpoints = self.state, list_checkpoints(self.job.folder.checkpoints)
+        first_bad = state.step - max(state.bad_steps - 1, 0)
+        good = [step for step in checkpoints if step < state.step - state.bad_steps]
+        self.mesh.barrier()
+        if self.mesh.rank == 0:
+            for step in checkpoints.keys() - good:
+                set_aside(checkpoints[step], "diverged")
+        self.mesh.barrier()
+        kept = f"The last good checkpoint is {checkpoints[good[-1]]}. " if good else ""
+        raise UserError(
+            f"training diverged at step {first_bad}: since then the loss or its gradient has been "
+            f"infinite, NaN, or far worse than guessing. {kept}Lower train.lr and run again."
+        )

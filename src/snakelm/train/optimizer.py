@@ -1,0 +1,74 @@
+"""Fused AdamW on a rank's shards."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from snakelm.checkpoint.native import Piece
+from snakelm.config import TrainConfig
+from snakelm.models.weights import WeightSource
+from snakelm.parallel.model import Shard
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class ShardedAdamW:
+    """AdamW works element by element, so it needs to know nothing of the layout."""
+
+    def __init__(self, shards: Sequence[Shard], config: TrainConfig) -> None:
+        self.shards, self.config = [shard for shard in shards if all(shard.box)], config
+        self.device = shards[0].values.device
+        self.moments = {
+            f"{shard.name}/{moment}": torch.zeros_like(shard.values)
+            for shard in self.shards
+            for moment in MOMENTS
+        }
+
+    def squared_norm(self) -> Tensor:
+        """This rank's share of the squared gradient norm, in which each weight counts once."""
+        # A CPU adds up in one long chain, and in fp32 the result would depend on the sharding.
+        dtype = torch.float64 if self.device.type == "cpu" else None
+        norms = torch._foreach_norm([shard.gradient for shard in self.shards], 2, dtype=dtype)
+        counted = torch.tensor([shard.is_original for shard in self.shards], device=self.device)
+        # A product, not a selection: a copy's overflow must still make the sum NaN.
+        return (torch.stack(norms).double().square() * counted).sum()
+
+    def update(self, lr: float, gradient_divisor: float, updates_before: int) -> None:
+        config = self.config
+        for is_matrix in (True, False):  # biases and norms do not decay
+            shards = [shard for shard in self.shards if (len(shard.box) > 1) == is_matrix]
+            first, second = ([self.moments[f"{s.name}/{m}"] for s in shards] for m in MOMENTS)
+            counts = torch.full((len(shards),), float(updates_before), device=self.device)
+            adamw(
+                [shard.values for shard in shards],
+                [shard.gradient for shard in shards],
+                first,
+                second,
+                [],
+                list(counts),
+                fused=True,
+                grad_scale=torch.full((), gradient_divisor, device=self.device),
+                lr=lr,
+                beta1=config.adam_beta1,
+                beta2=config.adam_beta2,
+                eps=config.adam_epsilon,
+                weight_decay=config.weight_decay if is_matrix else 0.0,
+                amsgrad=False,
+                maximize=False,
+            )
+
+    def pieces(self) -> dict[str, dict[str, Piece]]:
+        """What this rank puts in a checkpoint, by kind of file."""
+        own = [shard for shard in self.shards if shard.is_original]
+        moments = [(shard, f"{shard.name}/{moment}") for shard in own for moment in MOMENTS]
+        return {
+            "model": {shard.name: (shard.box, shard.values) for shard in own},
+            "optimizer": {name: (shard.box, self.moments[name]) for shard, name in moments},
+        }
+
+    def load(self, source: WeightSource) -> None:
+        for shard in self.shards:
+            for name in (f"{shard.name}/{moment}" for moment in MOMENTS):
+                self.moments[name].copy_(source.read(name, shard.box))

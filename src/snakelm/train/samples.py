@@ -1,0 +1,54 @@
+"""A job's training and validation samples. Imports no torch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from snakelm.data.indexed import TokenFile
+from snakelm.data.sampling import SampleOrder, count_tokens, split_ranges
+from snakelm.errors import UserError
+from snakelm.train.job import Job
+
+_UNIGRAM_TOKENS = 50_000_000
+
+
+class Corpus:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._tokens = TokenFile(job.token_prefix)
+        self._train, self._valid, _ = split_ranges(job.run.data.split_shares, len(self._tokens))
+        self.training([])  # refuses a corpus that is too short
+
+    @property
+    def can_validate(self) -> bool:
+        return len(self._tokens.span(self._valid)) > self._job.run.model.seq_length
+
+    def training(self, segments: Sequence[int]) -> SampleOrder:
+        return self._order(self._train, segments)
+
+    def validation(self, samples: int) -> SampleOrder:
+        """The same samples every time, so that the losses compare."""
+        return self._order(self._valid, [samples])
+
+    def read(self, order: SampleOrder, positions: range) -> np.ndarray:
+        """[samples, seq_length + 1]."""
+        samples = np.stack([order[position] for position in positions])
+        for extreme in (samples.min(), samples.max()):
+            if not 0 <= extreme < self._job.vocab_size:
+                raise UserError(
+                    f"{self._job.token_prefix}.bin holds the id {extreme}, outside a vocabulary "
+                    f"of {self._job.vocab_size}. Set tokenizer to the one that made this file."
+                )
+        return samples
+
+    def unigram_loss(self, samples: int) -> float | None:
+        """The validation loss of token counts from the training split, each raised by one."""
+        if not samples:
+            return None
+        counts = 1 + count_tokens(self._tokens, self._train, self._job.vocab_size, _UNIGRAM_TOKENS)
+        labels = self.read(self.validation(samples), range(samples))[:, 1:]
+        return float(-np.log(counts[labels] / counts.sum()).mean())
+
+    def _order(self, sequences: range, segments: Sequence[int]) -> SampleOrder:
+        run = self._job.run
+        return SampleOrder(self._tokens, sequences, run.model.seq_length, run.train.seed, segments)

@@ -1,0 +1,22 @@
+"""The learning rate: a linear warm-up, then decay to a floor."""
+
+import math
+
+from snakelm.config import TrainConfig
+
+
+def decay_steps(train: TrainConfig) -> int:
+    return train.decay_steps or train.steps
+
+
+def learning_rate(train: TrainConfig, step: int) -> float:
+    """For the update that `step` makes, counted from 1."""
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    if train.decay == "constant":
+        return train.lr
+    # Counted from the steps already done, so that the last one does not have a rate of 0.
+    done = step - 1 - train.warmup_steps
+    progress = min(1.0, done / max(1, decay_steps(train) - train.warmup_steps))
+    left = 1 - progress if train.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return train.min_lr + (train.lr - train.min_lr) * left

@@ -1,0 +1,92 @@
+"""What happens around the ranks: checks before they start, and the record after they finish."""
+
+from functools import partial
+from pathlib import Path
+
+from snakelm.checkpoint.manifest import MANIFEST, Manifest, find_damage, list_checkpoints
+from snakelm.config import RunConfig, RunFolder
+from snakelm.console import say, warn
+from snakelm.data.indexed import TokenFile
+from snakelm.data.tokenizer import Tokenizer
+from snakelm.errors import UserError
+from snakelm.launch.ranks import current_rank
+from snakelm.launch.stop import catch_stop_signals
+from snakelm.launch.torchrun import run_on_ranks
+from snakelm.tracking.events import read_events
+from snakelm.tracking.records import Trained
+from snakelm.train.job import Job, check_resumable, newest_manifest
+from snakelm.train.lock import folder_in_use, try_lock
+from snakelm.train.samples import Corpus
+
+
+def train(run: RunConfig, out: Path, token_prefix: Path, tokenizer: Path) -> Trained | None:
+    """Train in `out`, or resume what is there. Returns None if it saved and stopped early."""
+    with catch_stop_signals():
+        folder, rank = RunFolder(out), current_rank()
+        fingerprint = TokenFile(token_prefix).fingerprint()
+        job = Job(run, folder, token_prefix, fingerprint, tokenizer, _vocab_size(run, tokenizer))
+        corpus = Corpus(job)
+        check_resumable(folder, job.settings, fingerprint)
+
+        finished = False
+        if rank.count == 1:  # answer at once, without starting any ranks
+            with try_lock(folder) as locked:
+                if not locked:
+                    raise folder_in_use(folder)
+                finished = _is_finished(job)
+        ranks = run.parallel.ranks
+        if not (finished or run_on_ranks(partial(_work, job), ranks, ["snakelm.train.loop"])):
+            return None
+        trained = _describe_result(job, corpus)
+        if rank.index == 0:
+            trained.write(folder.trained)
+        return trained
+
+
+def _work(job: Job) -> bool:
+    from snakelm.train.loop import train_this_rank
+
+    return train_this_rank(job)
+
+
+def _vocab_size(run: RunConfig, tokenizer: Path) -> int:
+    needed = Tokenizer.load(tokenizer).vocab_size
+    if (run.model.vocab_size or needed) < needed:
+        raise UserError(
+            f"model.vocab_size ({run.model.vocab_size}) is below the tokenizer's {needed}. "
+            "Leave the key out, or set tokenizer to the one that made the token files."
+        )
+    return run.model.vocab_size or needed
+
+
+def _is_finished(job: Job) -> bool:
+    folder, steps = job.folder, job.run.train.steps
+    manifest = newest_manifest(folder)
+    if not (manifest and manifest.state and manifest.state.step == steps):
+        return False
+    events = read_events(folder.events("pretrain"))
+    if events and events[-1].get("status") != "finished":
+        return False  # killed after its last save: the ranks close the record
+    if find_damage(list_checkpoints(folder.checkpoints)[steps], manifest.files.items()):
+        return False
+    say(f"{folder.root} has had its {steps} steps. Raise train.steps to go on.")
+    before = manifest.state.settings
+    if changed := [key for key, value in job.settings.items() if before.get(key) != value]:
+        warn(f"changes to {', '.join(changed)} apply only to further steps")
+    return True
+
+
+def _describe_result(job: Job, corpus: Corpus) -> Trained:
+    checkpoint = list_checkpoints(job.folder.checkpoints)[job.run.train.steps]
+    state = Manifest.read(checkpoint / MANIFEST).state
+    assert state is not None
+    return Trained(
+        steps=state.step,
+        checkpoint=checkpoint.name,
+        final_loss=state.loss,
+        val_loss=state.val_loss,
+        unigram_val_loss=corpus.unigram_loss(state.val_samples),
+        parameters=job.architecture.parameters,
+        flops_per_sample=job.architecture.flops_per_sample,
+        provenance=state.provenance,
+    )

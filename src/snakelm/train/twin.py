@@ -1,0 +1,105 @@
+"""Trains a twin twice on each rank: as its part of the layout, and whole, in plain PyTorch."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snakelm.checkpoint.manifest import TrainingState
+from snakelm.config import Precision, RunConfig
+from snakelm.kernels.cross_entropy import plain_linear_cross_entropy
+from snakelm.models import architecture_of
+from snakelm.models.architecture import slices_within
+from snakelm.models.weights import InitialWeights, WeightSource
+from snakelm.parallel.mesh import Mesh, open_mesh
+from snakelm.parallel.model import Shard
+from snakelm.train.arithmetic import choose_arithmetic
+from snakelm.train.trainer import Trainer
+
+
+class PlainTrainer:
+    """The reference: the whole model and the whole batch on the CPU, with nothing fused."""
+
+    def __init__(self, source: WeightSource, run: RunConfig) -> None:
+        self.run, self.architecture = run, source.architecture
+        self.model = self.architecture.build(attention="plain").to_empty(device="cpu")
+        self.parameters = dict(self.model.named_parameters())
+        for name, parameter in self.parameters.items():
+            parameter.data.copy_(source.read(name, self.architecture.weights[name].whole))
+        train, everything = run.train, self.parameters.values()
+        self.optimizer = torch.optim.AdamW(
+            [
+                {"params": [p for p in everything if p.ndim > 1]},
+                {"params": [p for p in everything if p.ndim == 1], "weight_decay": 0.0},
+            ],
+            lr=train.lr,
+            betas=(train.adam_beta1, train.adam_beta2),
+            eps=train.adam_epsilon,
+            weight_decay=train.weight_decay,
+        )
+
+    def step(self, samples: Tensor) -> tuple[float, float]:
+        """The loss and the gradient norm. The clipped gradients stay in the parameters."""
+        hidden, labels = self.model(samples[:, :-1]).flatten(0, 1), samples[:, 1:].flatten()
+        loss = plain_linear_cross_entropy(
+            hidden, self.model.tokens.weight, labels, self.architecture.vocab_size, 1 / len(labels)
+        )
+        self.optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(
+            self.parameters.values(), self.run.train.clip_grad_norm
+        )
+        self.optimizer.step()
+        return loss.item(), norm.item()
+
+
+def compare_on_this_rank(twin: RunConfig) -> list[tuple[Precision, dict[str, float]]]:
+    with open_mesh(twin.parallel, twin.train.device) as mesh:
+        precisions: list[Precision] = ["fp32", choose_arithmetic(twin, mesh.device).precision]
+        return [
+            (precision, _compare(twin.replace(train={"precision": precision}), mesh))
+            for precision in dict.fromkeys(precisions)
+        ]
+
+
+def _compare(twin: RunConfig, mesh: Mesh) -> dict[str, float]:
+    architecture, train = architecture_of(twin.model), twin.train
+    # Zero biases and unit gains would hide a bias that is added once for each rank.
+    for name, weight in architecture.weights.items():
+        architecture.weights[name] = replace(weight, std=weight.std or twin.model.init_std)
+    source = InitialWeights(architecture, train.seed)
+    shape = (train.steps * train.global_batch_size, twin.model.seq_length + 1)
+    samples = np.random.default_rng(train.seed).integers(architecture.vocab_size, size=shape)
+
+    plain = PlainTrainer(source, twin)
+    initial = {name: values.detach().clone() for name, values in plain.parameters.items()}
+    trainer = Trainer(architecture, twin, mesh, TrainingState(data_fingerprint="", settings={}))
+    trainer.model.load(source)
+
+    seen: dict[str, list[float]] = {"loss": [], "gradient norm": [], "gradients": []}
+    for first in range(0, len(samples), train.global_batch_size):
+        result = trainer.step(trainer.batches(samples.__getitem__, first))
+        loss, norm = plain.step(torch.from_numpy(samples[first : first + train.global_batch_size]))
+        seen["loss"].append(abs(result.loss / loss - 1))
+        seen["gradient norm"].append(abs(result.grad_norm / norm - 1))
+        for shard in trainer.model.shards:  # the fused update leaves them unscaled and clipped
+            expected = plain.parameters[shard.name].grad
+            assert expected is not None
+            seen["gradients"].append(_distance(shard, shard.gradient, expected, expected))
+    seen["updated weights"] = []
+    for shard in trainer.model.shards:
+        expected = plain.parameters[shard.name].detach()
+        change = expected - initial[shard.name]
+        seen["updated weights"].append(_distance(shard, shard.values, expected, change))
+    return {
+        name: max(mesh.gather(max(v if math.isfinite(v) else math.inf for v in values)))
+        for name, values in seen.items()
+    }
+
+
+def _distance(shard: Shard, held: Tensor, whole: Tensor, unit: Tensor) -> float:
+    """From a shard to its place in `whole`, as a share of the size of `unit`."""
+    expected = whole[slices_within(shard.weight.whole, shard.box)]
+    return ((held.cpu() - expected).norm() / unit.norm()).item()

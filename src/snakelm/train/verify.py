@@ -1,0 +1,73 @@
+"""Certifying a layout with a small twin of the run. Imports no torch; `twin.py` does the work."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from snakelm.config import Precision, RunConfig
+from snakelm.launch.torchrun import run_on_ranks
+
+STEPS = 10
+# Rounding alone stays well below these. A wrong factor or a missing sum is of order 1.
+BOUNDS: dict[Precision, float] = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    precision: Precision
+    differences: dict[str, float]  # the largest relative one, over all steps, ranks and tensors
+
+    @property
+    def passed(self) -> bool:
+        return all(value <= BOUNDS[self.precision] for value in self.differences.values())
+
+    def __str__(self) -> str:
+        bound = BOUNDS[self.precision]
+        rows = [
+            f"  {name:<16} {value:8.1e}  {'ok' if value <= bound else 'FAILED'}"
+            for name, value in self.differences.items()
+        ]
+        return "\n".join([f"{self.precision}, {STEPS} steps, bound {bound:.0e}", *rows])
+
+
+def twin_of(run: RunConfig) -> RunConfig:
+    """The same layout and switches on a tiny model, with sizes chosen to divide badly."""
+    layout = run.parallel
+    micro_batches = min(run.micro_batches, 2 * layout.pipeline)
+    return run.replace(
+        model={
+            "layers": layout.stages + 1,
+            "heads": 2 * layout.tensor,
+            "hidden_size": 16 * layout.tensor,
+            "ffn_size": 40 * layout.tensor,
+            "seq_length": 8 * layout.tensor,
+            "vocab_size": 257,
+            "init_std": 0.1,
+            **{f"{site}_dropout": 0.0 for site in ("embedding", "attention", "residual")},
+        },
+        train={
+            "steps": STEPS,
+            "micro_batch_size": 2,
+            "global_batch_size": 2 * micro_batches * layout.data,
+            "lr": 1e-2,
+            "min_lr": 0.0,
+            "warmup_steps": 0,
+            "decay": "constant",
+            "weight_decay": 0.1,
+            # Large, so that an update follows its gradient's size, and not the sign of its noise.
+            "adam_epsilon": 1e-3,
+            "clip_grad_norm": 0.25,
+            "initial_loss_scale": 256.0,
+        },
+        inference={"tensor": 1},
+    )
+
+
+def verify_layout(run: RunConfig) -> list[Comparison]:
+    """Compare in fp32, and again in the run's precision if that is another."""
+    return run_on_ranks(partial(_work, twin_of(run)), run.parallel.ranks, ["snakelm.train.twin"])
+
+
+def _work(twin: RunConfig) -> list[Comparison]:
+    from snakelm.train.twin import compare_on_this_rank
+
+    return [Comparison(*result) for result in compare_on_this_rank(twin)]

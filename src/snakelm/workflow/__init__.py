@@ -1,0 +1,1 @@
+"""What the Snakefile needs to know of a working folder. Imports no torch."""

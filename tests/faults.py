@@ -1,0 +1,93 @@
+"""Things that go wrong inside a rank, or look inside one, at a chosen step."""
+
+import hashlib
+import json
+import os
+import signal
+import time
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import torch
+
+from snakelm.train import session, verify
+from snakelm.train.optimizer import ShardedAdamW
+from snakelm.train.trainer import Trainer
+
+_train, _verify = session._work, verify._work
+
+
+@contextmanager
+def planted(fault, steps=(), rank=0):
+    """Have `fault(trainer)` called on that rank (None for all), before each of `steps`."""
+    with patch.object(session, "_work", partial(_train_with, fault, steps, rank)):
+        yield
+
+
+def _train_with(fault, steps, rank, job):
+    step = Trainer.step
+
+    def faulty_step(trainer, batches):
+        if trainer.state.step + 1 in steps and rank in (None, trainer.mesh.rank):
+            fault(trainer)
+        return step(trainer, batches)
+
+    with patch.object(Trainer, "step", faulty_step):
+        return _train(job)
+
+
+def ask_to_stop(trainer):
+    os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def raise_error(trainer):
+    raise ValueError("planted")
+
+
+def die(trainer):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze(trainer):
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def hang(trainer):
+    time.sleep(3600)
+
+
+def overflow(trainer):
+    def once():
+        del trainer.optimizer.squared_norm
+        trainer.optimizer.shards[-1].gradient.view(-1)[0] = torch.inf
+        return ShardedAdamW.squared_norm(trainer.optimizer)
+
+    trainer.optimizer.squared_norm = once
+
+
+def poison_the_update(trainer):
+    def update(*arguments):
+        trainer.optimizer.shards[-1].values.fill_(torch.nan)
+
+    trainer.optimizer.update = update
+
+
+def record_shards(folder, trainer):
+    held = [
+        [f"{shard.name} {shard.box}", hashlib.sha256(shard.values.numpy().tobytes()).hexdigest()]
+        for shard in trainer.model.shards
+    ]
+    (folder / f"shards-{trainer.mesh.rank}.json").write_text(json.dumps(held))
+
+
+@contextmanager
+def without(method):
+    """Have `verify` run with a method of ShardedModel left out."""
+    with patch.object(verify, "_work", partial(_verify_without, method)):
+        yield
+
+
+def _verify_without(method, twin):
+    with patch(f"snakelm.parallel.model.ShardedModel.{method}", lambda self: None):
+        return _verify(twin)

@@ -1,0 +1,151 @@
+"""Every layout against one process. This file also runs on the oldest supported PyTorch."""
+
+import json
+import math
+from collections import defaultdict
+from functools import partial
+
+import faults
+import pytest
+import torch
+from helpers import snakelm
+from tiny import LAYOUT_3D, assert_equivalent, assert_identical, curve, events
+
+from snakelm.config import dump_run
+from snakelm.launch.torchrun import run_on_ranks
+from snakelm.models import architecture_of
+from snakelm.parallel.mesh import open_mesh
+from snakelm.parallel.model import ShardedModel
+from snakelm.parallel.runners import MicroBatch
+from snakelm.train.verify import verify_layout
+
+GRIDS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2), (2, 2, 2)]
+GRIDS += [(3, 1, 1), (1, 4, 1), (1, 1, 4)]
+VARIANTS = [
+    {"data": 3, "tensor": 2, "zero": 3, "sequence": True},
+    {"tensor": 4, "sequence": True},
+    {"tensor": 3},
+    {"pipeline": 2, "schedule": "interleaved"},
+    {"pipeline": 3, "schedule": "interleaved", "interleave": 3},
+    LAYOUT_3D | {"schedule": "interleaved", "sequence": True},
+]
+
+
+def cases():
+    for data, tensor, pipeline in GRIDS:
+        for zero in range(1 if data == 1 else 2 if pipeline > 1 else 4):
+            for recompute in (False, True):
+                layout = {"data": data, "tensor": tensor, "pipeline": pipeline, "zero": zero}
+                yield layout, recompute
+    yield from ((layout, True) for layout in VARIANTS)
+
+
+def case(layout, recompute):
+    ranks = math.prod(layout.get(axis, 1) for axis in ("data", "tensor", "pipeline"))
+    name = "-".join(f"{key}{value}" for key, value in layout.items()) + "-recompute" * recompute
+    is_quick = recompute and (ranks == 2 or layout == LAYOUT_3D)
+    return pytest.param(layout, recompute, id=name, marks=[] if is_quick else pytest.mark.slow)
+
+
+def verified(tiny, layout, **train):
+    model = {"layers": 9, "heads": 12, "hidden_size": 48}
+    batch = {"global_batch_size": 12 * layout.get("data", 1)}
+    return verify_layout(tiny.run(model=model, parallel=layout, train=batch | train))
+
+
+@pytest.mark.parametrize(("layout", "recompute"), [case(*c) for c in cases()])
+def test_layout_trains_as_one_process(tiny, layout, recompute):
+    (comparison,) = verified(tiny, layout, recompute=recompute)
+    assert set(comparison.differences) == {"loss", "gradient norm", "gradients", "updated weights"}
+    assert max(comparison.differences.values()) <= 1e-4, comparison
+
+
+def test_fewer_micro_batches_than_stages(tiny):
+    assert verified(tiny, {"pipeline": 2}, global_batch_size=2)[0].passed
+
+
+@pytest.mark.parametrize(
+    ("method", "layout"),
+    [
+        ("_sum_tied_gradients", {"pipeline": 2}),
+        ("_sum_copied_gradients", {"tensor": 2, "sequence": True}),
+    ],
+)
+def test_verify_finds_a_planted_fault(tiny, method, layout):
+    with faults.without(method):
+        (comparison,) = verified(tiny, layout)
+    assert not comparison.passed
+    assert "FAILED" in str(comparison)
+
+
+def test_verify_command(tiny, tmp_path):
+    (tmp_path / "run.yaml").write_text(dump_run(tiny.run(train={"precision": "fp16"})))
+    output = snakelm("verify", tmp_path / "run.yaml", "--set", "parallel.tensor=2").stdout
+    assert "TP 2" in output
+    assert "fp32, 10 steps, bound 1e-04" in output
+    assert output.count(" ok") == 8
+
+
+def test_a_3d_run_gives_the_losses_and_weights_of_one_process(tiny, unbroken, out):
+    tiny.train(out, parallel=LAYOUT_3D, train={"recompute": True, "eval_every": 10})
+    assert_equivalent(out, unbroken)
+    ours, theirs = (events(run, "validation")[-1]["val_loss"] for run in (out, unbroken))
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+def test_validating_does_not_disturb_an_interleaved_run(tiny, tmp_path):
+    layout = {"data": 2, "pipeline": 2, "zero": 1, "schedule": "interleaved"}
+    tiny.train(tmp_path / "one", model={"layers": 5})
+    tiny.train(tmp_path / "four", model={"layers": 5}, parallel=layout, train={"eval_every": 7})
+    assert_equivalent(tmp_path / "four", tmp_path / "one")
+
+
+def loss_of_zero_logits(run):
+    with open_mesh(run.parallel, "cpu") as mesh:
+        model = ShardedModel(architecture_of(run.model), run, mesh)
+        for shard in model.shards:
+            shard.values.zero_()
+        labels = torch.arange(257 - 32, 257).view(2, 16)
+        return mesh.sum([model.backward([MicroBatch(labels, labels)], 1.0)])[0] / 32
+
+
+@pytest.mark.parametrize("tensor", [1, 2, 4, pytest.param(8, marks=pytest.mark.slow)])
+def test_padding_never_reaches_the_loss(tiny, tensor):
+    run = tiny.run(model={"vocab_size": 257, "heads": 8}, parallel={"tensor": tensor})
+    loss = run_on_ranks(partial(loss_of_zero_logits, run), tensor, ["snakelm.train.loop"])
+    assert loss == pytest.approx(math.log(257), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param({"tensor": 2, "pipeline": 2}, id="2x2"),
+        pytest.param(LAYOUT_3D, id="zero", marks=pytest.mark.slow),
+        pytest.param(LAYOUT_3D | {"zero": 0, "sequence": True}, id="sp", marks=pytest.mark.slow),
+    ],
+)
+def test_with_dropout_resuming_is_exact_and_copies_stay_identical(tiny, tmp_path, layout):
+    settings = {"model": {"dropout": 0.1}, "parallel": layout, "train": {"recompute": True}}
+    tiny.train(tmp_path / "unbroken", **settings)
+    with faults.planted(faults.ask_to_stop, [13], rank=1):
+        assert tiny.train(tmp_path / "resumed", **settings) is None
+    assert len(curve(tmp_path / "resumed")) == 13
+    with faults.planted(partial(faults.record_shards, tmp_path), [20], rank=None):
+        tiny.train(tmp_path / "resumed", **settings)
+    assert_identical(tmp_path / "resumed", tmp_path / "unbroken")
+
+    copies = defaultdict(list)
+    for file in tmp_path.glob("shards-*.json"):
+        for part, digest in json.loads(file.read_text()):
+            copies[part].append(digest)
+    assert all(len(set(digests)) == 1 for digests in copies.values())
+    assert all(len(d) > 1 for part, d in copies.items() if "norm" in part or "tokens" in part)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_16_bit_precisions_learn_in_3d(tiny, unbroken, out, precision):
+    tiny.train(out, parallel=LAYOUT_3D, train={"precision": precision, "recompute": True})
+    assert events(out, "start")[0]["tags"]["precision"] == precision
+    assert curve(out) == pytest.approx(curve(unbroken), rel=0.01)
+    assert curve(out) != curve(unbroken)
