@@ -3,7 +3,6 @@
 import itertools
 import math
 import zlib
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -24,8 +23,8 @@ class WeightSource(Protocol):
 
 
 class StoredModel(WeightSource, Protocol):
-    @property
-    def tokenizer_folder(self) -> Path | None: ...
+    def check_weights(self) -> None:
+        """Raise UserError if the files are unsound. It may read every byte of them."""
 
 
 class InitialWeights:

@@ -1,0 +1,1 @@
+"""Hugging Face folders, without transformers. Only `reader` and `writer` import torch."""

@@ -1,0 +1,90 @@
+"""What transformers calls each family's settings and weights."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str  # in config.json
+    default: Any  # transformers' own, for files that leave the key out
+    meanings: dict[str, str] | None = None  # their values and ours. An export takes the first
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str  # `{}` stands for the layer
+    transposed: bool = False  # its matrix is stored [in, out]
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    class_name: str
+    prefix: str  # of every weight's name, unless the model was saved without its output layer
+    settings: dict[str, Setting]  # by ModelConfig's field
+    fixed: dict[str, Any]  # keys that we implement at this value alone, which is their default
+    modules: dict[str, Module]
+    copies: dict[str, str]  # tensors that a file may hold a second time, and their originals
+    buffers: tuple[str, ...]  # endings of the names of tensors that are not weights
+
+    def place_of(self, weight: str) -> tuple[str, bool]:
+        """Their name, less the prefix, for one of our weights, and whether it is transposed."""
+        path, _, kind = _LAYER.sub("{}", weight).rpartition(".")
+        module = self.modules[path]
+        name = module.name.format(*_LAYER.findall(weight))
+        return f"{name}.{kind}", module.transposed and kind == "weight"
+
+
+_GPT2 = Family(
+    model_type="gpt2",
+    class_name="GPT2LMHeadModel",
+    prefix="transformer.",
+    settings={
+        "layers": Setting("n_layer", 12),
+        "hidden_size": Setting("n_embd", 768),
+        "heads": Setting("n_head", 12),
+        "ffn_size": Setting("n_inner", None),
+        "seq_length": Setting("n_positions", 1024),
+        "vocab_size": Setting("vocab_size", 50257),
+        "embedding_dropout": Setting("embd_pdrop", 0.1),
+        "attention_dropout": Setting("attn_pdrop", 0.1),
+        "residual_dropout": Setting("resid_pdrop", 0.1),
+        "activation": Setting(
+            "activation_function",
+            "gelu_new",
+            {
+                "gelu_new": "gelu_tanh",
+                "gelu_pytorch_tanh": "gelu_tanh",
+                "gelu_fast": "gelu_tanh",
+                "gelu": "gelu",
+            },
+        ),
+        "norm_epsilon": Setting("layer_norm_epsilon", 1e-5),
+        "init_std": Setting("initializer_range", 0.02),
+    },
+    fixed={
+        "tie_word_embeddings": True,
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    },
+    modules={
+        "tokens": Module("wte"),
+        "positions": Module("wpe"),
+        "blocks.{}.attention_norm": Module("h.{}.ln_1"),
+        "blocks.{}.attention.qkv": Module("h.{}.attn.c_attn", transposed=True),
+        "blocks.{}.attention.out": Module("h.{}.attn.c_proj", transposed=True),
+        "blocks.{}.mlp_norm": Module("h.{}.ln_2"),
+        "blocks.{}.mlp.up": Module("h.{}.mlp.c_fc", transposed=True),
+        "blocks.{}.mlp.down": Module("h.{}.mlp.c_proj", transposed=True),
+        "final_norm": Module("ln_f"),
+    },
+    copies={"lm_head.weight": "wte.weight"},
+    buffers=(".attn.bias", ".attn.masked_bias"),
+)
+
+FAMILIES = {"gpt2": _GPT2}  # by `model.family`

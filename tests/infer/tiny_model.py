@@ -1,0 +1,51 @@
+"""A small GPT-2 whose every weight matters, with a tokenizer of single bytes."""
+
+from pathlib import Path
+
+import tokenizers
+import torch
+
+from snakelm.checkpoint.convert import write_native
+from snakelm.config import ModelConfig
+from snakelm.data.tokenizer import Tokenizer
+from snakelm.models import architecture_of
+
+END_ID = 256
+CONFIG = ModelConfig(layers=2, hidden_size=32, heads=4, ffn_size=48, seq_length=40, vocab_size=257)
+
+
+class RandomWeights:
+    """Unlike a new model's, its biases are not zero and its gains are not one."""
+
+    def __init__(self, config=CONFIG):
+        self.architecture = architecture_of(config)
+        stream = torch.Generator().manual_seed(0)
+        self.tensors = {}
+        for name, weight in self.architecture.weights.items():
+            values = weight.mean + 0.3 * torch.randn(weight.shape, generator=stream)
+            values[weight.real_rows or len(values) :] = 0
+            self.tensors[name] = values
+
+    def read(self, name, box):
+        return self.tensors[name][tuple(slice(axis.start, axis.stop) for axis in box)]
+
+    def logits(self, ids):
+        """From the model as training runs it, with no cache."""
+        model = self.architecture.build()
+        model.load_state_dict(self.tensors, assign=True)
+        with torch.no_grad():
+            return model.logits(model(torch.as_tensor(ids)))
+
+    def save(self, folder):
+        folder.mkdir(parents=True)
+        write_native(self, byte_tokenizer(), folder, shard_bytes=30_000)
+        return folder
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    ids = {token: number for number, token in enumerate([*alphabet, "<|endoftext|>"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return Tokenizer(backend, "<|endoftext|>", Path("bytes"))
