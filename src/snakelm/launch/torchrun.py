@@ -11,8 +11,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, TypeVar
+
+import psutil
 
 from snakelm.errors import UserError
 from snakelm.files import write_text
@@ -99,16 +102,24 @@ def _launch(job: Callable[[], T], ranks: int, scratch: Path) -> T:
 
 
 def _supervise(scratch: Path, done: threading.Event) -> None:
-    """Pass on stop requests, and end ranks that outlive the others: a frozen one obeys nothing."""
-    ranks: set[multiprocessing.process.BaseProcess] = set()
-    others = set(multiprocessing.active_children())
+    """Pass on stop requests, and end ranks that outlive the others: a frozen one obeys nothing.
+
+    It must not ask multiprocessing about them. An exit status can be read only once, and if this
+    thread and the agent both try, the loser records 255.
+    """
     while not done.wait(0.05):
         if stop_requested():
             (scratch / STOP_FILE).touch()
-        ranks |= set(multiprocessing.active_children()) - others
-        if any(rank.exitcode for rank in ranks) and not done.wait(GRACE_SECONDS):
-            for rank in ranks:
-                rank.kill()
+        alive, failed = [], False
+        for note in scratch.glob("unfinished-*"):
+            try:
+                alive.append(psutil.Process(int(note.name.removeprefix("unfinished-"))))
+            except psutil.NoSuchProcess:
+                failed |= note.exists()  # unless it finished just now
+        if failed and not done.wait(GRACE_SECONDS):
+            for rank in alive:
+                with suppress(psutil.NoSuchProcess):
+                    rank.kill()
 
 
 def _rank_main(job: Callable[[], T], scratch: Path, environment: dict[str, str]) -> T:
@@ -117,8 +128,12 @@ def _rank_main(job: Callable[[], T], scratch: Path, environment: dict[str, str])
         os.environ.setdefault(name, value)  # the fork server's environment may be older
     os.environ[SCRATCH_VARIABLE] = str(scratch)
     threading.Thread(target=_die_with_launcher, daemon=True).start()
+    unfinished = scratch / f"unfinished-{os.getpid()}"
     try:
-        return job()
+        unfinished.touch()
+        result = job()
+        unfinished.unlink()
+        return result
     except KeyboardInterrupt:
         report = "interrupted"
     except (UserError, OSError) as error:
