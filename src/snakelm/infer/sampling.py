@@ -1,0 +1,55 @@
+"""From logits to the next token of each sequence."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snakelm.config import InferenceConfig
+
+NO_TOKEN = -1  # the logits were not finite
+
+
+class Sampler:
+    """Each prompt has its own random stream, which follows from the seed and its ids alone.
+
+    A token is drawn as the largest of the scores plus Gumbel noise. Rounding, which differs with
+    layout and batch, then matters only in a near tie of the best two. In a cumulative sum it
+    would move every boundary of a long tail.
+    """
+
+    def __init__(
+        self, settings: InferenceConfig, prompts: Sequence[Sequence[int]], device: torch.device
+    ) -> None:
+        self._settings = settings
+        seeds = (np.random.SeedSequence([settings.seed, len(ids), *ids]) for ids in prompts)
+        self._streams = [
+            torch.Generator(device).manual_seed(int(seed.generate_state(1)[0])) for seed in seeds
+        ]
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """[batch, vocabulary] -> [batch]."""
+        scores = logits.float()
+        if not self._settings.greedy:
+            scores = self._truncate(scores / self._settings.temperature) + self._noise(scores)
+        best, tokens = scores.max(-1)
+        return tokens.where(best.isfinite(), NO_TOKEN)
+
+    def _truncate(self, scores: Tensor) -> Tensor:
+        """Keep the `top_k` best, and of those the fewest whose probabilities reach `top_p`."""
+        top_k, top_p, size = self._settings.top_k, self._settings.top_p, scores.size(-1)
+        if not top_k and top_p == 1:
+            return scores
+        kept = scores.topk(min(top_k or size, size)).values
+        if top_p < 1:
+            probabilities = kept.softmax(-1)
+            kept = kept.masked_fill(probabilities.cumsum(-1) - probabilities >= top_p, torch.inf)
+        return scores.masked_fill(scores < kept.amin(-1, keepdim=True), -torch.inf)
+
+    def _noise(self, scores: Tensor) -> Tensor:
+        uniform = scores.new_empty(scores.shape)
+        for row, stream in zip(uniform, self._streams, strict=True):
+            row.uniform_(generator=stream)
+        # A draw of exactly 0 would rule its token out, even if it were the only one left.
+        return uniform.clamp_(min=1e-30).log_().neg_().log_().neg_()

@@ -1,0 +1,109 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from infer.tiny_model import CONFIG, END_ID, RandomWeights
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from snakelm.config import InferenceConfig
+from snakelm.errors import UserError
+from snakelm.infer.cache import KVCache
+from snakelm.infer.decoding import decode
+from snakelm.infer.loading import load_model
+from snakelm.infer.sampling import Sampler
+from snakelm.perf.gemm_shapes import Workload
+
+CPU = torch.device("cpu")
+PROMPTS = [[5, 80, 200, 7, 31, 2, 99], [17], [250, 3, 44]]
+
+
+def load(weights, dtype="fp32"):
+    return load_model(weights, Workload.of(PROMPTS, 8), CPU, dtype)
+
+
+def complete(model, prompts, end_id=None, **settings):
+    return decode(model, prompts, InferenceConfig(**settings), end_id).completions
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load(RandomWeights())
+
+
+@pytest.mark.parametrize("attention", ["fused", "plain"])
+@pytest.mark.parametrize("lengths", [[4, 4, 4], [7, 1, 3]])
+def test_cache_gives_the_logits_of_a_whole_pass(model, attention, lengths):
+    ids = torch.randint(257, (3, 12), generator=torch.Generator().manual_seed(0))
+    expected, rows, stage = RandomWeights().logits(ids), torch.arange(3), model.stage
+    cache = KVCache(lengths, 12, attention, CPU)
+    padding = torch.arange(12) >= torch.tensor(lengths)[:, None]
+    stage(ids.masked_fill(padding, 0)[:, : max(lengths)], cache=cache)
+    for step in range(5):
+        cache.advance()
+        where = torch.tensor(lengths) + step
+        logits = stage.logits(stage(ids[rows, where, None], cache=cache))
+        torch.testing.assert_close(logits[:, 0], expected[rows, where], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("attention", ["fused", "plain"])
+def test_greedy_runs_to_each_prompts_last_position(model, attention):
+    weights, model = RandomWeights(), replace(model, attention=attention)
+    completions = complete(model, PROMPTS, greedy=True, max_new_tokens=100)
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
+        assert len(prompt + completion) == CONFIG.seq_length
+        likeliest = weights.logits([prompt + completion])[0].argmax(-1)
+        assert completion == likeliest[len(prompt) - 1 : -1].tolist()
+
+
+def test_a_sample_follows_from_seed_and_prompt_alone(model):
+    settings = {"temperature": 1.5, "top_k": 50, "top_p": 0.95, "max_new_tokens": 20}
+    batched = complete(model, PROMPTS, **settings)
+    assert batched == [complete(model, [prompt], **settings)[0] for prompt in PROMPTS]
+    assert batched == complete(model, PROMPTS[::-1], **settings)[::-1]
+    assert batched != complete(model, PROMPTS, seed=1, **settings)
+
+
+def test_each_sequence_stops_at_the_end_token(model):
+    endless = complete(model, PROMPTS, temperature=2.0)
+    end_id = endless[0][3]
+    expected = [ids[: ids.index(end_id) + 1] if end_id in ids else ids for ids in endless]
+    assert len(set(map(len, expected))) > 1
+    assert complete(model, PROMPTS, end_id, temperature=2.0) == expected
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (4, 1.0), (0, 0.8), (5, 0.7), (99, 0.01)])
+def test_samples_have_the_distribution_that_transformers_draws_from(top_k, top_p):
+    logits = torch.tensor([[0.5, 2.0, -1.0, 1.0, 0.0, 1.5, -0.5, 0.8]])
+    scores = TemperatureLogitsWarper(1.3)(None, logits)
+    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 8)(None, scores))
+    expected = scores.softmax(-1)[0]
+
+    settings = InferenceConfig(temperature=1.3, top_k=top_k, top_p=top_p)
+    sample = Sampler(settings, [[token] for token in range(100)], CPU)
+    tokens = torch.cat([sample(logits.expand(100, -1)) for _ in range(100)])
+    shares = tokens.bincount(minlength=8) / len(tokens)
+    torch.testing.assert_close(shares, expected, atol=0.02, rtol=0)
+    assert torch.equal(shares > 0, expected > 0)
+
+
+def test_no_padded_id_is_drawn(model):
+    """At this temperature every id is as likely as any other, and a third of the rows pad."""
+    completions = complete(model, [[token] for token in range(80)], temperature=1e6)
+    assert max(map(max, completions)) == END_ID
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_sixteen_bit_choices_are_near_the_best(dtype):
+    weights = RandomWeights()
+    completions = complete(load(weights, dtype), PROMPTS, greedy=True, max_new_tokens=4)
+    for prompt, completion in zip(PROMPTS, completions, strict=True):
+        logits = weights.logits([prompt + completion])[0, len(prompt) - 1 : -1]
+        assert (logits.amax(-1) - logits[range(4), completion]).max() < 0.3
+
+
+@pytest.mark.parametrize("greedy", [True, False])
+def test_overflow_is_reported(greedy):
+    weights = RandomWeights()
+    weights.tensors["blocks.0.mlp.up.bias"] += 1e5
+    with pytest.raises(UserError, match=r"not finite.*bf16"):
+        complete(load(weights, "fp16"), PROMPTS, greedy=greedy, top_k=5, top_p=0.9)
