@@ -1,0 +1,67 @@
+"""Model FLOPs utilisation, and the peak that it is measured against."""
+
+from dataclasses import dataclass
+
+from snakelm.config import Precision
+from snakelm.perf.devices import find_device
+from snakelm.tracking.records import GemmProfile
+
+FLOP_RULE = (
+    "model FLOPs: 3 x the forward pass's matrix products, with the full attention square and the "
+    "padded vocabulary; recomputation is not counted"
+)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a throughput was measured on."""
+
+    device_name: str
+    precision: Precision
+    ranks: int
+    cpu_hosts: int | None = None  # None on accelerators, where each rank has a device to itself
+
+
+@dataclass(frozen=True)
+class Peak:
+    flops_per_rank: float
+    source: str
+    measured: bool
+
+
+def find_peak(hardware: Hardware, profile: GemmProfile | None = None) -> Peak | None:
+    """The table's peak, else the ceiling measured on the same device, else nothing."""
+    name, precision = hardware.device_name, hardware.precision
+    share, sharing = 1.0, ""
+    if hardware.cpu_hosts:
+        share = hardware.cpu_hosts / hardware.ranks
+        sharing = "; a whole host's, shared by its ranks" if share < 1 else ""
+    device = find_device(name)
+    if device and (flops := device.peak_flops(precision)):
+        source = f"from the device table ({device.name}, {device.confidence} confidence): "
+        source += device.source
+        return Peak(flops * share, source + sharing, measured=False)
+    if profile and profile.device_name == name and (flops := profile.ceiling_flops.get(precision)):
+        source = f"measured: the fastest {precision} matrix product timed on this device"
+        return Peak(flops * share, source + sharing, measured=True)
+    return None
+
+
+def utilisation(flops_per_sample: int, samples_per_second: float, ranks: int, peak: Peak) -> float:
+    return flops_per_sample * samples_per_second / (ranks * peak.flops_per_rank)
+
+
+def basis_problem(hardware: Hardware, mfu: float | None) -> str | None:
+    """Why there is no MFU, or why this one cannot be right."""
+    subject = f"{hardware.precision} peak of {hardware.device_name}"
+    if mfu is None:
+        return (
+            f"The {subject} is neither in config/devices.yaml nor in this run's GEMM profile. "
+            "Add it to the table."
+        )
+    if mfu > 1:
+        return (
+            f"An MFU of {mfu:.1%} is impossible, so its basis is in error. Check the {subject}, "
+            "and set it in config/devices.yaml."
+        )
+    return None

@@ -1,0 +1,53 @@
+"""Everything that a run's steps left for the report."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from snakelm.config import RunConfig, RunFolder
+from snakelm.config.paths import STEPS
+from snakelm.data.sources import without_secrets
+from snakelm.report.history import History, read_history
+from snakelm.tracking.records import GemmProfile, Generated, R, Trained
+from snakelm.tracking.tail import StepOutline
+
+
+@dataclass(frozen=True)
+class Results:
+    """A record is None if its step has not run."""
+
+    name: str
+    run: RunConfig
+    history: History
+    trained: Trained | None
+    profile: GemmProfile | None
+    generated: Generated | None
+    step_seconds: dict[str, float]
+
+
+def read_results(run: RunConfig, folder: RunFolder) -> Results:
+    if run.data.source:  # reports get passed around
+        run = run.replace(data={"source": without_secrets(run.data.source)})
+    return Results(
+        name=folder.name,
+        run=run,
+        history=read_history(folder.events("pretrain")),
+        trained=_read_if_there(Trained, folder.trained),
+        profile=_read_if_there(GemmProfile, folder.gemm_profile),
+        generated=_read_if_there(Generated, folder.generation),
+        step_seconds=_step_seconds(folder),
+    )
+
+
+def _read_if_there(record: type[R], path: Path) -> R | None:
+    return record.read(path) if path.exists() else None
+
+
+def _step_seconds(folder: RunFolder) -> dict[str, float]:
+    seconds = {}
+    for step in STEPS[: STEPS.index("report")]:
+        outline = StepOutline(folder.events(step))
+        outline.refresh()
+        # Training builds on its earlier attempts. Every other step starts afresh.
+        if attempts := outline.attempts if step == "pretrain" else outline.attempts[-1:]:
+            seconds[step] = sum(attempt.seconds for attempt in attempts)
+    return seconds

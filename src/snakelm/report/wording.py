@@ -1,0 +1,56 @@
+"""Numbers and verdicts in words, the same on the page and in the terminal."""
+
+from snakelm.report.metrics import Metrics, TrainMetrics
+
+_PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, or the whole number if that has more."""
+    if value is None:
+        return "n/a"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def loss(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.3f}"
+
+
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.1%}"
+
+
+def scaled(value: float, unit: str) -> str:
+    """As in `20.48 TFLOP/s`."""
+    size, prefix = next(((s, p) for s, p in _PREFIXES if value >= s), (1, ""))
+    return f"{value / size:.4g} {prefix}{unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"
+
+
+def learning_verdict(train: TrainMetrics) -> str:
+    if train.val_loss is None:
+        return f"Training loss {loss(train.final_loss)}; there is no validation loss."
+    if train.unigram_val_loss is None:
+        return f"Validation loss {loss(train.val_loss)}."
+    beats = "beats" if train.val_loss < train.unigram_val_loss else "does not beat"
+    return (
+        f"Validation loss {loss(train.val_loss)} {beats} counting unigrams "
+        f"({loss(train.unigram_val_loss)})."
+    )
+
+
+def mfu_sum(metrics: Metrics) -> str | None:
+    """The arithmetic behind the MFU, if there is one."""
+    model, device, train = metrics.model, metrics.device, metrics.train
+    if not (train and train.mfu and device and device.peak_flops and model.flops_per_sample):
+        return None
+    return (
+        f"{percent(train.mfu)} = {scaled(model.flops_per_sample, 'FLOP')} a sample "
+        f"x {figure(train.p_core)} samples/s "
+        f"/ ({device.count} x {scaled(device.peak_flops, 'FLOP/s')} in {device.precision})"
+    )
