@@ -1,0 +1,18 @@
+"""`snakelm ui`."""
+
+from typing import Annotated
+
+import typer
+
+from snakelm.tracking.address import UI_PORT
+
+
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = UI_PORT,
+) -> None:
+    """Serve the MLflow UI, to this machine only."""
+    from snakelm.config.project import load_project
+    from snakelm.tracking.ui import serve_ui
+
+    tracking = load_project().tracking
+    serve_ui(tracking.experiment, tracking.uri, port)

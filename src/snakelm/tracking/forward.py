@@ -1,0 +1,111 @@
+"""Carrying event files to MLflow, live beside the workflow or once on request."""
+
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from snakelm.config import RunFolder
+from snakelm.config.paths import STEPS
+from snakelm.console import warn
+from snakelm.errors import UserError
+from snakelm.tracking.address import hide_passwords, resolve_uri
+from snakelm.tracking.mirror import mirror_events
+from snakelm.tracking.store import Store, root_cause
+from snakelm.tracking.tracked_run import TrackedRun
+
+_POLL_SECONDS = 3.0
+_RETRY_SECONDS = 30.0
+_FLUSH_SECONDS = 120.0
+_FLUSH_SECONDS_AFTER_FAILURE = 20.0
+# Outside a workflow, only silence tells a killed step from one that runs elsewhere.
+_SILENT_SECONDS = 3600.0
+_REMEDY = "Nothing is lost: `snakelm sync` sends the rest later."
+
+
+class Forwarder:
+    """Sends the events of `runs`, each given with the event files of its shared steps."""
+
+    def __init__(
+        self, runs: Mapping[RunFolder, Mapping[str, Path]], experiment: str, uri: str | None = None
+    ) -> None:
+        self._runs = dict(runs)
+        self._experiment = experiment
+        self._uri = resolve_uri(uri)
+        self._store: Store | None = None
+        self._tracked: dict[RunFolder, TrackedRun] = {}
+        self._warned = False
+        self._failing = False
+        self._stopping = threading.Event()
+        # A daemon, so that a store that hangs cannot keep the process alive.
+        self._thread = threading.Thread(target=self._follow, name="mlflow-forwarder", daemon=True)
+
+    def start(self) -> None:
+        """Forward in the background. Trouble gives one warning and is never raised."""
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Send the rest, within a time limit, and close whatever has not ended."""
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join(_FLUSH_SECONDS_AFTER_FAILURE if self._failing else _FLUSH_SECONDS)
+        if self._thread.is_alive():
+            self._warn_once(f"MLflow at {hide_passwords(self._uri)} is too slow to wait for.")
+
+    def sync(self) -> None:
+        """Forward once, in this thread, and raise UserError if that fails."""
+        if problem := self._forward(killed_after_seconds=_SILENT_SECONDS):
+            raise UserError(
+                f"{problem} The store is set by tracking.uri in config/config.yaml, "
+                "or else by MLFLOW_TRACKING_URI."
+            )
+
+    def _follow(self) -> None:
+        while not self._stopping.is_set():
+            self._forward_or_warn(None)
+            self._stopping.wait(_RETRY_SECONDS if self._failing else _POLL_SECONDS)
+        self._forward_or_warn(0.0)
+
+    def _forward_or_warn(self, killed_after_seconds: float | None) -> None:
+        problem = self._forward(killed_after_seconds)
+        self._failing = problem is not None
+        if problem:
+            self._warn_once(problem)
+
+    def _warn_once(self, problem: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"{problem} {_REMEDY}")
+
+    def _forward(self, killed_after_seconds: float | None) -> str | None:
+        """One pass over the runs. Returns the first problem; one bad run holds up no other."""
+        begun = [folder for folder in self._runs if _has_begun(folder)]
+        try:
+            for folder in begun:
+                mirror_events(folder, self._runs[folder])
+            if not any(map(has_events, begun)):
+                return None
+            if self._store is None or self._failing:
+                self._store = Store(self._uri, self._experiment)
+        except Exception as error:  # MLflow passes on the errors of every library under it
+            return self._describe("events", error)
+        problems = []
+        for folder in begun:
+            try:
+                if folder not in self._tracked:
+                    self._tracked[folder] = TrackedRun(self._store, folder)
+                self._tracked[folder].send(killed_after_seconds)
+            except Exception as error:
+                self._tracked.pop(folder, None)
+                problems.append(self._describe(folder.root, error))
+        return problems[0] if problems else None
+
+    def _describe(self, what: object, error: BaseException) -> str:
+        return hide_passwords(f"cannot send {what} to MLflow at {self._uri}: {root_cause(error)}.")
+
+
+def has_events(folder: RunFolder) -> bool:
+    return any(folder.events(step).exists() for step in STEPS)
+
+
+def _has_begun(folder: RunFolder) -> bool:
+    return folder.config.exists() or has_events(folder)

@@ -1,0 +1,180 @@
+"""One run folder as MLflow shows it: a parent run, with a child for each step."""
+
+import hashlib
+import math
+import time
+from itertools import pairwise
+from typing import Any
+
+import orjson
+
+from snakelm.config import RunFolder
+from snakelm.config.paths import STEPS
+from snakelm.tracking.curves import ALL_CURVES, MAIN_CURVES, CurveSender
+from snakelm.tracking.store import Point, Store, StoredRun
+from snakelm.tracking.tail import Attempt, StepOutline
+
+_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+_PRECEDENCE = ("RUNNING", "FAILED", "KILLED", "FINISHED")  # of the steps' statuses, for the parent
+_OWN_STEPS = STEPS[STEPS.index("pretrain") :]  # earlier ones may have run long ago, for another run
+_RESULTS = {
+    "train": ("mfu", "p_whole", "p_train", "p_core", "final_loss", "unigram_val_loss"),
+    "inference": ("prefill_ms", "decode_tokens_per_second"),
+    "device": ("peak_flops",),
+}
+_IDENTITY = "snakelm.identity"
+_REPORTED = "snakelm.reported_at"
+
+
+class TrackedRun:
+    """All that it remembers is a cache: after any error, throw it away and make another."""
+
+    def __init__(self, store: Store, folder: RunFolder) -> None:
+        self._store = store
+        self._folder = folder
+        self._outlines = {step: StepOutline(folder.events(step)) for step in STEPS}
+        self._identity: str | None = None
+        self._parent: StoredRun
+        self._children: dict[str, StoredRun] = {}
+        self._curves: dict[str, CurveSender] = {}
+
+    def send(self, killed_after_seconds: float | None = None) -> None:
+        """Send what is new.
+
+        Give `killed_after_seconds` on the last call. The run is then closed, and a step that has
+        no end and has been silent for that long counts as killed.
+        """
+        news = {step for step, outline in self._outlines.items() if outline.refresh()}
+        latest = {step: o.attempts[-1] for step, o in self._outlines.items() if o.attempts}
+        closing = killed_after_seconds is not None
+        if not latest or not (news or closing):
+            return
+        self._open_parent()
+        statuses = {step: _status(a, killed_after_seconds) for step, a in latest.items()}
+        for step, attempt in latest.items():
+            if step in news or step not in self._children or attempt.end is None:
+                self._send_step(step, statuses[step])
+        last = max(latest, key=lambda step: latest[step].last_time)
+        if statuses.get("report") == "FINISHED":
+            self._send_report(latest["report"].last_time)
+        over = closing or last == "report"
+        status = min(statuses.values(), key=_PRECEDENCE.index) if over else "RUNNING"
+        self._parent.set_status(status, latest[last].last_time)
+
+    def _open_parent(self) -> None:
+        """A run is known by its name and the moment it began to train, and until then by its path.
+
+        So a folder can move, and one that is deleted and trained again is a new run.
+        """
+        untrained = _digest(self._folder.root.resolve())
+        attempts = self._outlines["pretrain"].attempts
+        identity = _digest(self._folder.name, _began(attempts)) if attempts else untrained
+        if identity == self._identity:
+            self._parent.reload()
+            return
+        store = self._store
+        with store.creation_lock:
+            self._parent = (
+                store.find_run({_IDENTITY: identity})
+                or store.find_run({_IDENTITY: untrained})
+                or store.create_run(self._folder.name, self._start_time(), {_IDENTITY: identity})
+            )
+            self._parent.set_tags({_IDENTITY: identity, "folder": self._folder.root.resolve()})
+        self._identity, self._children, self._curves = identity, {}, {}
+
+    def _start_time(self) -> float:
+        times = [a.start["time"] for step in _OWN_STEPS for a in self._outlines[step].attempts]
+        if self._folder.config.exists():
+            times.append(self._folder.config.stat().st_mtime)
+        return min(times, default=time.time())
+
+    def _child(self, step: str) -> StoredRun:
+        if step in self._children:
+            self._children[step].reload()
+        else:
+            store = self._store
+            tags = {"mlflow.parentRunId": self._parent.id, "snakelm.step": step}
+            start_time = self._outlines[step].attempts[0].start["time"]
+            with store.creation_lock:
+                child = store.find_run(tags) or store.create_run(step, start_time, tags)
+            self._children[step] = child
+        return self._children[step]
+
+    def _send_step(self, step: str, status: str) -> None:
+        child = self._child(step)
+        attempts = self._outlines[step].attempts
+        attempt = attempts[-1]
+        _log_settings(child, attempt)
+        if step == "pretrain":
+            _log_settings(self._parent, attempt)
+            for run, curves in ((self._parent, MAIN_CURVES), (child, ALL_CURVES)):
+                if run.id not in self._curves:
+                    self._curves[run.id] = CurveSender(self._folder.events(step), run, curves)
+                self._curves[run.id].send(attempt.last_time)
+        end = attempt.end or {}
+        child.set_tags({"attempts": len(attempts), "error": end.get("error")})
+        if status != "RUNNING":
+            metrics = end.get("metrics", {}) | {
+                "duration_seconds": attempt.seconds,
+                "total_duration_seconds": sum(a.seconds for a in attempts),
+            }
+            if step == "pretrain":  # a closing figure would land at step 0 of its curve
+                metrics = {key: metrics[key] for key in metrics.keys() - ALL_CURVES}
+            _log_figures(child, metrics, attempt.last_time)
+        child.set_status(status, attempt.last_time)
+
+    def _send_report(self, reported_at: float) -> None:
+        files = (self._folder.report, self._folder.metrics)
+        if self._parent.tag(_REPORTED) == str(reported_at) or not all(f.exists() for f in files):
+            return
+        results = orjson.loads(self._folder.metrics.read_bytes())
+        figures = {
+            key: (results[part] or {}).get(key) for part, keys in _RESULTS.items() for key in keys
+        }
+        _log_figures(self._parent, figures, reported_at)
+        for path in files:
+            self._parent.log_file(path)
+            self._children["report"].log_file(path)
+        self._parent.set_tags(
+            {
+                "mode": results["mode"],
+                "peak_source": (results["device"] or {}).get("peak_source"),
+                "mfu_problem": (results["train"] or {}).get("mfu_problem"),
+                _REPORTED: reported_at,
+            }
+        )
+
+
+def _log_settings(run: StoredRun, attempt: Attempt) -> None:
+    run.set_params(attempt.start["params"])
+    run.set_tags(attempt.start["tags"])
+
+
+def _log_figures(run: StoredRun, figures: dict[str, Any], at: float) -> None:
+    """A metric cannot be removed, so one that has lost its value is covered with NaN."""
+    run.log_points(
+        Point(key, math.nan if value is None else value, at)
+        for key, value in figures.items()
+        if isinstance(value, int | float) or (value is None and run.has_metric(key))
+    )
+
+
+def _began(attempts: list[Attempt]) -> float:
+    """When training began. Starting from nothing with another model is a new beginning."""
+    began = attempts[0].start["time"]
+    for before, after in pairwise(attempt.start for attempt in attempts):
+        if not after["tags"].get("resumed_from") and after["params"] != before["params"]:
+            began = after["time"]
+    return began
+
+
+def _status(attempt: Attempt, killed_after_seconds: float | None) -> str:
+    if attempt.end:
+        return _STATUS[attempt.end["status"]]
+    silent_seconds = max(0, time.time() - attempt.last_time)  # a node's clock may be ahead
+    killed = killed_after_seconds is not None and silent_seconds >= killed_after_seconds
+    return "KILLED" if killed else "RUNNING"
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:20]
