@@ -18,7 +18,7 @@ def file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", (shipped_project() / "config/runs").glob("*"), ids=lambda p: p.stem
+    "path", sorted(shipped_project().glob("config/runs/*")), ids=lambda p: p.stem
 )
 def test_shipped_runs_load_and_their_resolved_form_loads_back(path, file):
     file.write_text(dump_run(load_run(path)))

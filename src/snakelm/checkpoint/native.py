@@ -44,10 +44,6 @@ class NativeCheckpoint:
             for name, start in stored.starts.items():
                 self._pieces[name].append((file, start))
 
-    @property
-    def tokenizer_folder(self) -> Path | None:
-        return self.folder if TOKENIZER_FILES[0] in self.manifest.files else None
-
     def check_weights(self) -> None:
         """Hold everything but the optimiser's files against its checksum."""
         files = [f for f in self.manifest.files.items() if not f[0].startswith("optimizer-")]

@@ -13,7 +13,7 @@ class TrackingConfig(Section):
 
 
 class ProjectConfig(Section):
-    runs: list[str] = ["demo"]  # noqa: RUF012
+    runs: list[str] = ["demo"]
     tracking: TrackingConfig = TrackingConfig()
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from rich import progress
 
-from snakelm.console import console
+from snakelm.console import progress_console
 
 
 @contextmanager
@@ -17,9 +17,9 @@ def byte_progress(label: str, total: int | None, done: int = 0) -> Iterator[Call
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
-        console=console,
+        console=progress_console(),
         transient=True,
-        disable=not console.is_terminal,
+        disable=not progress_console().is_terminal,
     ) as bar:
         task = bar.add_task(label, total=total, completed=done)
         yield lambda count: bar.advance(task, count)

@@ -14,7 +14,7 @@ _MAKERS_WORDS = {"nvidia", "tesla", "amd", "instinct", "hygon", "dcu"}
 
 class DeviceSpec(Section):
     name: str  # the table's key
-    names: list[str] = []  # noqa: RUF012
+    names: list[str] = []
     precision: Precision  # what `auto` means here
     tflops: dict[Precision, PositiveFloat]
     memory_gb: PositiveFloat | None = None

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: setup demo test test-slow test-oldest lint
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/snakemake results/demo/metrics.json
+
+test: setup
+	$(PYTEST) -m 'not slow'
+
+# Many ranks, kills and installations. It needs mpirun and unshare.
+test-slow: setup
+	$(PYTEST) -m slow
+
+# The oldest stack that a worker may have: Python 3.10 and PyTorch 2.10. It needs micromamba.
+test-oldest: .venv-oldest/installed
+	PYTHONPATH=src .venv-oldest/bin/python -m pytest tests/train/test_layouts.py -k '$(OLDEST_TESTS)'
+
+OLDEST_TESTS := (data2-tensor2-pipeline2 or data3-tensor2) and recompute or 3d or 2x2 or interleaved_run
+
+.venv-oldest/installed: envs/worker.yaml
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-oldest --file envs/worker.yaml
+	.venv-oldest/bin/python -m pip install --quiet pytest
+	touch $@
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/snakefmt --check Snakefile workflow
+	$(BIN)/snakemake --lint

@@ -1,0 +1,17 @@
+"""download, decompress, preprocess, pretrain, convert, gemm_profile, inference, report."""
+
+
+configfile: "config/config.yaml"
+
+
+include: "workflow/rules/common.smk"
+include: "workflow/rules/data.smk"
+include: "workflow/rules/train.smk"
+include: "workflow/rules/infer.smk"
+include: "workflow/rules/report.smk"
+
+
+rule all:
+    default_target: True
+    input:
+        [runs.folder(name).metrics for name in project.runs if name in runs.wanted],

@@ -1,0 +1,20 @@
+# The oldest supported stack for the steps, on CPUs.
+channels: [conda-forge]
+dependencies:
+  - python=3.10
+  - pytorch=2.10.*=cpu*
+  - pip
+  - pip:
+      - filelock==3.32.5
+      - gigatoken==0.10.0
+      - huggingface_hub==2.8.0
+      - orjson==3.13.0
+      - psutil==7.2.2
+      - pydantic==2.14.4
+      - pyyaml==6.0.5
+      - requests==2.34.2
+      - rich==15.0.0
+      - safetensors==0.8.0
+      - tokenizers==0.23.3
+      - typer==0.29.1
+      - zstandard==0.25.0

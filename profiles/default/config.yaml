@@ -1,0 +1,3 @@
+# Snakemake reads this profile by itself.
+cores: all
+rerun-incomplete: true

@@ -1,0 +1,121 @@
+"""One small run through the real workflow, and then through the changes that people make to it."""
+
+import json
+import re
+import shutil
+
+import pytest
+from helpers import refused
+
+from snakelm.config.paths import STEPS
+
+RUN = """
+model: {layers: 1, hidden_size: 16, heads: 2, seq_length: 32}
+data: {source: "my corpus's $(text)/*.jsonl", split: "80,20"}
+train: {steps: 4, global_batch_size: 2, eval_batches: 1}
+parallel: {data: 1}
+inference: {prompts: ["The <b>Congress</b> $(touch x) {y}"], max_new_tokens: 4}
+"""
+FILE, TARGET = "config/runs/mine.yaml", "results/mine/metrics.json"
+
+
+def rules(output):
+    return set(re.findall(r"^(?:local)?rule (\w+):", output, re.MULTILINE))
+
+
+@pytest.fixture(scope="module")
+def first_output(folder, gpt2_tokenizer):
+    corpus = folder.root / "my corpus's $(text)"
+    corpus.mkdir()
+    lines = (json.dumps({"text": f"Speech {i}. " + "We the people. " * 20}) for i in range(20))
+    (corpus / "a.jsonl").write_text("\n".join(lines))
+    (folder.root / FILE).write_text(RUN)
+    (folder.root / "config/runs/broken.yaml").write_text("model: [")
+    del folder.environment["SNAKELM_DATA_DIR"]
+    shutil.copytree(gpt2_tokenizer, folder.root / "data/tokenizers" / gpt2_tokenizer.name)
+    return folder.snakemake("--config", "runs=[mine]")
+
+
+@pytest.fixture
+def built(folder, first_output):
+    before = (folder.root / FILE).read_text()
+    yield folder
+    (folder.root / FILE).write_text(before)
+
+
+def test_the_chain_gives_the_promised_files(built, first_output):
+    assert set(STEPS) <= rules(first_output)
+    assert "results/mine/report.html" in first_output.rpartition("Run mine")[2]
+    results = built.root / "results/mine"
+    assert {path.stem for path in (results / "events").glob("*.jsonl")} == set(STEPS)
+    metrics = json.loads((results / "metrics.json").read_text())
+    assert (metrics["run"], metrics["mode"], metrics["train"]["steps"]) == ("mine", "measured", 4)
+    assert 0 < metrics["train"]["mfu"] < 1
+    assert "The &lt;b&gt;Congress&lt;/b&gt; $(touch x) {y}" in (results / "report.html").read_text()
+
+
+def test_mlflow_has_all_eight_steps_and_the_loss_curve(built):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{built.root}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("snakelm").experiment_id])
+    assert sorted(run.info.run_name for run in runs) == sorted(["mine", *STEPS])
+    assert {run.info.status for run in runs} == {"FINISHED"}
+    (parent,) = (run.info.run_id for run in runs if run.info.run_name == "mine")
+    assert [point.step for point in client.get_metric_history(parent, "loss")] == [1, 2, 3, 4]
+
+
+def test_a_second_call_does_nothing(built):
+    assert "Nothing to be done" in built.snakemake(TARGET)
+
+
+def test_another_layout_retrains_nothing(built):
+    built.edit(FILE, "data: 1", "data: 2")
+    assert rules(built.snakemake("--dry-run", TARGET)) <= {"configure"}
+
+
+def test_a_second_run_shares_the_token_files(built):
+    shutil.copy(built.root / FILE, built.root / "config/runs/another.yaml")
+    planned = rules(built.snakemake("--dry-run", "results/another/metrics.json", TARGET))
+    assert planned == {"configure", *STEPS[3:]}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("layers: 1", "layers: 2", "model.layers is now 2, but was 1"),
+        ("steps: 4", "stesp: 4", "train.stesp: unknown key"),
+        ("data: 1", "tensor: 5", "not divisible by parallel.tensor (5)"),
+        ("*.jsonl", "*.txt", "data.source"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_job(built, old, new, message):
+    built.edit(FILE, old, new)
+    output = built.snakemake(TARGET, status=1)
+    assert message in output
+    assert FILE in output
+    assert "Traceback" not in output
+    assert not rules(output)
+
+
+def test_an_unknown_run_gets_a_suggestion(built):
+    assert "Did you mean mine?" in built.snakemake("results/mien/metrics.json", status=1)
+
+
+def test_another_prompt_reruns_only_inference_and_the_report(folder, first_output):
+    folder.edit(FILE, "The <b>", "A <b>")
+    assert rules(folder.snakemake(TARGET)) == {"configure", "inference", "report"}
+    assert "A &lt;b&gt;Congress" in (folder.root / "results/mine/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_more_steps_go_on_from_the_checkpoint(folder, first_output):
+    folder.edit(FILE, "steps: 4", "steps: 6")
+    output = folder.snakemake(TARGET)
+    assert rules(output) == {"configure", *STEPS[3:]}
+    assert "Resuming after step 4" in output
+    assert json.loads((folder.root / TARGET).read_text())["train"]["steps"] == 6
+
+
+def test_init_overwrites_nothing(folder):
+    assert "already has Snakefile" in refused("init", folder.root)

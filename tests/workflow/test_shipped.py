@@ -1,0 +1,45 @@
+"""The runs and the package as users get them."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from snakelm.config.paths import shipped_project
+
+
+def test_every_shipped_run_resolves(folder):
+    names = [path.stem for path in (folder.root / "config/runs").glob("*.yaml")]
+    output = folder.snakemake("--dry-run", "--config", f"runs=[{','.join(names)}]")
+    assert output.count("rule pretrain:") == len(names) >= 5
+
+
+@pytest.mark.slow
+def test_the_3d_demo_runs_the_whole_chain(folder):
+    folder.edit("config/runs/demo_3d.yaml", "steps: 200", "steps: 10")
+    output = folder.snakemake("results/demo_3d/metrics.json")
+    assert "DP 2 x TP 2 x PP 2, ZeRO-1" in output
+    metrics = json.loads((folder.root / "results/demo_3d/metrics.json").read_text())
+    assert metrics["device"]["count"] == 8
+    assert metrics["train"]["val_loss"] < 10
+
+
+@pytest.mark.slow
+def test_the_demo_from_a_built_wheel_beats_unigrams(tmp_path):
+    """The new environment borrows this one's dependencies, but not its editable `snakelm`."""
+
+    def run(*command, cwd=tmp_path):
+        subprocess.run(command, cwd=cwd, check=True, timeout=1200)
+
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, shipped_project())
+    run(sys.executable, "-m", "venv", "venv")
+    run("venv/bin/pip", "install", "--no-deps", *tmp_path.glob("*.whl"))
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    run("venv/bin/snakelm", "init", "d")
+    run(tmp_path / "venv/bin/snakelm", "run", cwd=tmp_path / "d")
+    trained = json.loads((tmp_path / "d/results/demo/trained.json").read_text())
+    assert trained["val_loss"] < trained["unigram_val_loss"] - 0.2
