@@ -1,4 +1,4 @@
-"""download, decompress, preprocess, pretrain, convert, gemm_profile, inference, report."""
+# download -> decompress -> preprocess -> pretrain -> convert -> gemm_profile -> inference -> report
 
 
 configfile: "config/config.yaml"
@@ -14,4 +14,4 @@ include: "workflow/rules/report.smk"
 rule all:
     default_target: True
     input:
-        [runs.folder(name).metrics for name in project.runs if name in runs.wanted],
+        listed_runs,

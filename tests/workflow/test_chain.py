@@ -71,13 +71,15 @@ def test_a_second_call_does_nothing(built):
 
 def test_another_layout_retrains_nothing(built):
     built.edit(FILE, "data: 1", "data: 2")
-    assert rules(built.snakemake("--dry-run", TARGET)) <= {"configure"}
+    output = built.snakemake(TARGET)
+    assert "Nothing to be done" in output
+    assert "changing parallel.data affects only further steps" in output
 
 
 def test_a_second_run_shares_the_token_files(built):
     shutil.copy(built.root / FILE, built.root / "config/runs/another.yaml")
     planned = rules(built.snakemake("--dry-run", "results/another/metrics.json", TARGET))
-    assert planned == {"configure", *STEPS[3:]}
+    assert planned == set(STEPS[3:])
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_an_unknown_run_gets_a_suggestion(built):
 
 def test_another_prompt_reruns_only_inference_and_the_report(folder, first_output):
     folder.edit(FILE, "The <b>", "A <b>")
-    assert rules(folder.snakemake(TARGET)) == {"configure", "inference", "report"}
+    assert rules(folder.snakemake(TARGET)) == {"inference", "report"}
     assert "A &lt;b&gt;Congress" in (folder.root / "results/mine/report.html").read_text()
 
 
@@ -112,7 +114,7 @@ def test_another_prompt_reruns_only_inference_and_the_report(folder, first_outpu
 def test_more_steps_go_on_from_the_checkpoint(folder, first_output):
     folder.edit(FILE, "steps: 4", "steps: 6")
     output = folder.snakemake(TARGET)
-    assert rules(output) == {"configure", *STEPS[3:]}
+    assert rules(output) == set(STEPS[3:])
     assert "Resuming after step 4" in output
     assert json.loads((folder.root / TARGET).read_text())["train"]["steps"] == 6
 

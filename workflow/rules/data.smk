@@ -1,4 +1,5 @@
-"""Downloads and token files. Runs share them: a key stands for the settings behind the content."""
+# Downloads and token files, which runs share. A key stands for the settings behind the content.
+# The run file is a resource and no parameter, since it does not matter which run asks.
 
 
 rule tokenizer:
@@ -11,31 +12,49 @@ rule tokenizer:
     resources:
         run_file=sharing_run_file,
     shell:
-        "{STEP} {rule} {resources.run_file:q} 2>&1 | tee {log:q}"
+        "snakelm step tokenizer {resources.run_file:q} 2>&1 | tee {log:q}"
 
 
-use rule tokenizer as download with:
+rule download:
     output:
         DATA / "downloads/{key}/files.json",
     log:
         DATA / "logs/download-{key}.log",
+    conda:
+        ENVIRONMENT
+    resources:
+        run_file=sharing_run_file,
+    shell:
+        "snakelm step download {resources.run_file:q} 2>&1 | tee {log:q}"
 
 
-use rule tokenizer as decompress with:
+rule decompress:
     input:
         lambda wildcards: store.downloaded(sharing_run(wildcards).data),
     output:
         DATA / "corpora/{key}/files.json",
     log:
         DATA / "logs/decompress-{key}.log",
+    conda:
+        ENVIRONMENT
+    resources:
+        run_file=sharing_run_file,
+    shell:
+        "snakelm step decompress {resources.run_file:q} 2>&1 | tee {log:q}"
 
 
-use rule tokenizer as preprocess with:
+rule preprocess:
     input:
         lambda wildcards: store.decompressed(sharing_run(wildcards).data),
-        lambda wildcards: store.tokenizer(sharing_run(wildcards).tokenizer) / "tokenizer.json",
+        lambda wildcards: runs.tokenizer_file(runs.sharing(wildcards.key)),
     output:
         multiext(str(DATA / "tokens/{key}/text_document"), ".bin", ".idx"),
     log:
         DATA / "logs/preprocess-{key}.log",
+    conda:
+        ENVIRONMENT
     threads: 16
+    resources:
+        run_file=sharing_run_file,
+    shell:
+        "snakelm step preprocess {resources.run_file:q} 2>&1 | tee {log:q}"

@@ -1,10 +1,9 @@
-"""Both steps time themselves, so they take all cores and nothing runs beside them."""
+# Both steps time themselves, so they take all cores and nothing runs beside them.
 
 
 rule gemm_profile:
     input:
-        config=ancient(RUN / "config.yaml"),
-        model=RUN / "model",
+        RUN / "model",
     output:
         RUN / "gemm/profile.json",
     log:
@@ -15,14 +14,13 @@ rule gemm_profile:
     params:
         settings=settings_of("gemm_profile"),
     shell:
-        "{STEP} {rule} {input.config:q} 2>&1 | tee {log:q}"
+        "snakelm step gemm_profile results/{wildcards.run}/config.yaml 2>&1 | tee {log:q}"
 
 
 rule inference:
     input:
-        config=ancient(RUN / "config.yaml"),
-        model=RUN / "model",
-        profile=RUN / "gemm/profile.json",
+        RUN / "model",
+        RUN / "gemm/profile.json",
     output:
         RUN / "generation/generation.json",
     log:
@@ -33,4 +31,4 @@ rule inference:
     params:
         settings=settings_of("inference"),
     shell:
-        "{STEP} {rule} {input.config:q} 2>&1 | tee {log:q}"
+        "snakelm step inference results/{wildcards.run}/config.yaml 2>&1 | tee {log:q}"

@@ -1,29 +1,9 @@
-"""From a run file to a Hugging Face folder.
-
-A step reads the resolved config.yaml, but only its `params` make it run again.
-"""
-
-
-rule configure:
-    output:
-        RUN / "config.yaml",
-    log:
-        RUN / "logs/configure.log",
-    conda:
-        ENVIRONMENT
-    params:
-        run_file=lambda wildcards: str(runs.file(wildcards.run)),
-        settings=lambda wildcards: dump_run(runs[wildcards.run]),
-    shell:
-        "{STEP} {rule} {params.run_file:q} --out {RESULTS:q}/{wildcards.run} 2>&1 | tee {log:q}"
-
-
 # checkpoints/ is no declared output, because Snakemake deletes those when a job fails.
+
+
 rule pretrain:
     input:
-        config=ancient(RUN / "config.yaml"),
-        tokens=lambda wildcards: runs.token_files(wildcards.run),
-        tokenizer=lambda wildcards: store.tokenizer(runs[wildcards.run].tokenizer) / "tokenizer.json",
+        training_data,
     output:
         RUN / "trained.json",
     log:
@@ -34,13 +14,12 @@ rule pretrain:
     params:
         settings=settings_of("pretrain"),
     shell:
-        "{STEP} {rule} {input.config:q} 2>&1 | tee {log:q}"
+        "snakelm step pretrain results/{wildcards.run}/config.yaml 2>&1 | tee {log:q}"
 
 
 rule convert:
     input:
-        config=ancient(RUN / "config.yaml"),
-        trained=RUN / "trained.json",
+        RUN / "trained.json",
     output:
         directory(RUN / "model"),
     log:
@@ -48,4 +27,4 @@ rule convert:
     conda:
         ENVIRONMENT
     shell:
-        "{STEP} {rule} {input.config:q} 2>&1 | tee {log:q}"
+        "snakelm step convert results/{wildcards.run}/config.yaml 2>&1 | tee {log:q}"

@@ -10,7 +10,7 @@ from snakelm.console import warn
 from snakelm.errors import UserError
 from snakelm.tracking.address import hide_passwords, resolve_uri
 from snakelm.tracking.mirror import mirror_events
-from snakelm.tracking.store import Store, root_cause
+from snakelm.tracking.store import Store, configure_mlflow, root_cause
 from snakelm.tracking.tracked_run import TrackedRun
 
 _POLL_SECONDS = 3.0
@@ -41,6 +41,7 @@ class Forwarder:
 
     def start(self) -> None:
         """Forward in the background. Trouble gives one warning and is never raised."""
+        configure_mlflow()  # here: a thread that adds variables can break another thread's exec
         self._thread.start()
 
     def stop(self) -> None:

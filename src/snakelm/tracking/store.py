@@ -44,6 +44,11 @@ _LONGEST_VALUE = 5000
 POINTS_PER_BATCH = 1000
 
 
+def configure_mlflow() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
 class Point(NamedTuple):
     key: str
     value: float
@@ -55,8 +60,7 @@ class Store:
     """One experiment in one MLflow store. Both are created if need be."""
 
     def __init__(self, uri: str, experiment: str) -> None:
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        configure_mlflow()
         try:
             from mlflow import MlflowClient
         except ImportError:

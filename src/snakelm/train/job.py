@@ -90,3 +90,18 @@ def check_resumable(
             f"cannot go on from the checkpoints in {folder.checkpoints}: {'; '.join(changes)}. "
             "Undo the change, or train under another name. Nothing was deleted."
         )
+
+
+def idle_changes(folder: RunFolder, settings: dict[str, Any]) -> str | None:
+    """A notice for someone who edited a finished run and may expect it to train again."""
+    manifest = newest_manifest(folder)
+    if not (manifest and manifest.state and manifest.state.step == settings["train.steps"]):
+        return None
+    before = manifest.state.settings
+    changed = [key for key, value in settings.items() if before.get(key, value) != value]
+    if not changed:
+        return None
+    return (
+        f"{folder.root} is fully trained, so changing {', '.join(changed)} affects only further "
+        "steps. Raise train.steps, or train under another name."
+    )

@@ -98,12 +98,12 @@ def open_journal(
 def _mark_lost_steps(path: Path, saved_step: int) -> None:
     """Steps after the checkpoint are about to be taken again, and each must appear once."""
     events = read_events(path)
-    lost = [event for event in events if event.get("step", event.get("after_step", 0)) > saved_step]
-    for event in lost:
-        kept = {key: event.pop(key) for key in ("version", "time")}
-        was = dict(event)
-        event.clear()
-        event.update(kept, event="lost", was=was)
-    if lost:
+    marked = [
+        {"version": event["version"], "time": event["time"], "event": "lost", "was": event}
+        if (event.get("step") or event.get("after_step") or 0) > saved_step
+        else event
+        for event in events
+    ]
+    if marked != events:
         with atomic_file(path) as scratch:
-            scratch.write_bytes(b"".join(map(encode_event, events)))
+            scratch.write_bytes(b"".join(map(encode_event, marked)))

@@ -14,7 +14,7 @@ from snakelm.launch.stop import catch_stop_signals
 from snakelm.launch.torchrun import run_on_ranks
 from snakelm.tracking.events import read_events
 from snakelm.tracking.records import Trained
-from snakelm.train.job import Job, check_resumable, newest_manifest
+from snakelm.train.job import Job, check_resumable, idle_changes, newest_manifest
 from snakelm.train.lock import folder_in_use, try_lock
 from snakelm.train.samples import Corpus
 
@@ -70,9 +70,8 @@ def _is_finished(job: Job) -> bool:
     if find_damage(list_checkpoints(folder.checkpoints)[steps], manifest.files.items()):
         return False
     say(f"{folder.root} has had its {steps} steps. Raise train.steps to go on.")
-    before = manifest.state.settings
-    if changed := [key for key, value in job.settings.items() if before.get(key) != value]:
-        warn(f"changes to {', '.join(changed)} apply only to further steps")
+    if notice := idle_changes(folder, job.settings):
+        warn(notice)
     return True
 
 

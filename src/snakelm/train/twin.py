@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,11 +30,12 @@ class PlainTrainer:
         for name, parameter in self.parameters.items():
             parameter.data.copy_(source.read(name, self.architecture.weights[name].whole))
         train, everything = run.train, self.parameters.values()
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in everything if p.ndim > 1]},
+            {"params": [p for p in everything if p.ndim == 1], "weight_decay": 0.0},
+        ]
         self.optimizer = torch.optim.AdamW(
-            [
-                {"params": [p for p in everything if p.ndim > 1]},
-                {"params": [p for p in everything if p.ndim == 1], "weight_decay": 0.0},
-            ],
+            groups,
             lr=train.lr,
             betas=(train.adam_beta1, train.adam_beta2),
             eps=train.adam_epsilon,
