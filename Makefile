@@ -26,7 +26,7 @@ test-slow: setup
 test-oldest: .venv-oldest/installed
 	PYTHONPATH=src .venv-oldest/bin/python -m pytest tests/train/test_layouts.py -k '$(OLDEST_TESTS)'
 
-OLDEST_TESTS := (data2-tensor2-pipeline2 or data3-tensor2) and recompute or 3d or 2x2 or interleaved_run
+OLDEST_TESTS := (data2-tensor2-pipeline2 or data3-tensor2) and recompute or 3d or 2x2 or interleaved_run or fewer
 
 .venv-oldest/installed: envs/worker.yaml
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-oldest --file envs/worker.yaml

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 
+from snakelm.checkpoint import saving
 from snakelm.train import session, verify
 from snakelm.train.optimizer import ShardedAdamW
 from snakelm.train.trainer import Trainer
@@ -55,6 +56,11 @@ def freeze(trainer):
 
 def hang(trainer):
     time.sleep(3600)
+
+
+def slow_the_disk(trainer):
+    write = saving.write_pieces
+    saving.write_pieces = lambda *arguments: time.sleep(5) or write(*arguments)
 
 
 def overflow(trainer):

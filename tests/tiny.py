@@ -14,6 +14,7 @@ from snakelm.config import dump_run, parse_run
 from snakelm.data.indexed import write_tokens
 from snakelm.data.tokenizer import Tokenizer
 from snakelm.tracking.events import read_events
+from snakelm.tracking.records import Trained
 from snakelm.train import train
 
 LAYOUT_3D = {"data": 2, "tensor": 2, "pipeline": 2, "zero": 1}
@@ -59,8 +60,10 @@ class Tiny:
         return parse_run(values | {k: values.get(k, {}) | v for k, v in sections.items()})
 
     def train(self, out, **sections):
+        """The record of a finished run, or None if it stopped early."""
         run = self.run(**sections)
-        return train(run, out, Path(run.data.prefix), self.root / "tokenizer")
+        finished = train(run, out, Path(run.data.prefix), self.root / "tokenizer")
+        return Trained.read(out / "trained.json") if finished else None
 
     def arguments(self, out, **sections):
         """For the `snakelm` command."""

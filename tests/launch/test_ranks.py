@@ -28,6 +28,7 @@ TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, (0, 1, 0, 1)),
         (SRUN, (9, 11, 1, 3)),
         (SRUN | MPIRUN, (5, 8, 1, 4)),
+        (MPIRUN | {"RANK": "5", "WORLD_SIZE": "8"}, (5, 8, 1, 4)),
         (SRUN | TORCHRUN, (3, 4, 1, 2)),
     ],
 )

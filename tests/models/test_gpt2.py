@@ -76,7 +76,7 @@ from snakelm.parallel.model import ShardedModel
 run = load_run("config/runs/gpt2_13b.yaml", ["model.vocab_size=50257"])
 dist.init_process_group("fake", store=FakeStore(), rank=95, world_size=96)
 Mesh.gather = lambda self, value: [value] * 96  # there are no other ranks to answer
-mesh = Mesh(run.parallel, torch.device("cpu"))
+mesh = Mesh(run.parallel, torch.device("cpu"), FakeStore())
 model = ShardedModel(architecture_of(run.model), run, mesh, torch.float16)
 assert all(list(s.values.shape) == [len(axis) for axis in s.box] for s in model.shards)
 print(sum(shard.values.numel() for shard in model.shards))

@@ -59,3 +59,17 @@ def test_when_one_of_four_ranks_fails_all_exit_and_it_is_named(tiny, out, fault,
     # The back end's own limit is minutes. This allows the time-out, and the graces that follow it.
     assert time.time() - events(out, "step")[-1]["time"] < 15 + 20
     assert not multiprocessing.active_children()
+
+
+def test_a_run_that_diverges_just_before_its_end_does_not_count_as_trained(tiny, out):
+    tiny.train(out, train={"steps": 3})
+    with pytest.raises(UserError, match="diverged"):
+        tiny.train(out, train={"steps": 6, "lr": 1e3})
+    assert saved_steps(out) == [3]
+
+
+@pytest.mark.slow
+def test_a_save_may_take_longer_than_a_step_and_its_time_is_counted(tiny, out):
+    with faults.planted(faults.slow_the_disk, [1], rank=0):
+        assert tiny.train(out, parallel={"data": 2, "timeout_seconds": 5}, train={"steps": 2})
+    assert events(out, "checkpoint")[-1]["seconds"] > 10

@@ -163,3 +163,12 @@ def test_a_newer_format_is_not_taken_for_damage(tiny, finished):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
     with pytest.raises(UserError, match="newer snakelm"):
         tiny.train(finished)
+
+
+def test_pruning_a_linked_checkpoint_leaves_its_target(tiny, finished, tmp_path):
+    (tmp_path / "branch/checkpoints").mkdir(parents=True)
+    (tmp_path / "branch/checkpoints/step-0000020").symlink_to(newest(finished).folder)
+    before = contents(finished)
+    tiny.train(tmp_path / "branch", train={"steps": 22, "keep_checkpoints": 1})
+    assert saved_steps(tmp_path / "branch") == [22]
+    assert contents(finished) == before

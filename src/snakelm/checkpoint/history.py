@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from snakelm.checkpoint.manifest import list_checkpoints
@@ -14,13 +15,21 @@ def prune(folder: Path, keep: int, proven_step: int) -> None:
     for step in list(checkpoints)[:-keep]:
         if step != proven:
             # Renamed first, so that a kill never leaves half a checkpoint under a proper name.
-            shutil.rmtree(checkpoints[step].rename(folder / f".{checkpoints[step].name}.partial"))
+            with suppress(OSError):
+                _remove(checkpoints[step].rename(folder / f".{checkpoints[step].name}.partial"))
 
 
 def remove_leftovers(folder: Path) -> None:
     """Of saves and prunings that a kill cut short."""
     for leftover in folder.glob(".step-*.partial"):
-        shutil.rmtree(leftover)
+        _remove(leftover)
+
+
+def _remove(path: Path) -> None:
+    """NFS keeps a file that someone has open. That is no reason to stop: it goes next time."""
+    if path.is_symlink():
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def set_aside(checkpoint: Path, reason: str) -> Path:

@@ -1,13 +1,13 @@
 """Saving from many ranks while training goes on."""
 
+import itertools
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from datetime import timedelta
 from pathlib import Path
 from threading import Thread
 
-import torch
 import torch.distributed as dist
 from pydantic import TypeAdapter
 
@@ -29,12 +29,15 @@ _FILES = TypeAdapter(dict[str, StoredFile])
 class Saver:
     """Each rank writes its pieces into a hidden folder. Rank 0 renames it once all are there."""
 
-    def __init__(self, folder: Path, model: ModelConfig, tokenizer: Path) -> None:
+    def __init__(
+        self, folder: Path, model: ModelConfig, tokenizer: Path, store: dist.Store
+    ) -> None:
         self.folder, self.model, self.tokenizer = folder, model, tokenizer
         self.rank = dist.get_rank()
-        # Its own group, so that its collectives never get in among the training's.
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(hours=2))
+        # No collectives: from a thread, they would get in among the training's.
+        self._store, self._meetings = store, itertools.count()
         self._pending: Future[None] | None = None
+        self.seconds = 0.0  # that the last save took
 
     def save(
         self,
@@ -44,6 +47,7 @@ class Saver:
     ) -> None:
         """Copy `pieces`, by kind of file, and return. Rank 0 calls `then` after the commit."""
         self.wait()
+        started = time.monotonic()
         copies = {
             kind: {name: (box, held.to("cpu", copy=True)) for name, (box, held) in named.items()}
             for kind, named in pieces.items()
@@ -54,6 +58,7 @@ class Saver:
         def work() -> None:
             try:
                 self._write(copies, state, then)
+                self.seconds = time.monotonic() - started
                 pending.set_result(None)
             except Exception as error:
                 pending.set_exception(error)
@@ -92,17 +97,17 @@ class Saver:
 
     def _together(self, action: Callable[[], None]) -> None:
         """Return once every rank has done `action`, or raise on all if it failed on any."""
-        failure: OSError | None = None
+        meeting = dist.PrefixStore(f"save/{next(self._meetings)}", self._store)
         try:
             action()
         except OSError as error:
-            failure = error
-        reason = str(failure or "").encode()[:1024].ljust(1024, b"\0")
-        reasons = [torch.empty(1024, dtype=torch.uint8) for _ in range(dist.get_world_size())]
-        dist.all_gather(reasons, torch.tensor(list(reason), dtype=torch.uint8), self._group)
-        for given in reasons:
-            if given.any():
-                raise OSError(bytes(given.tolist()).rstrip(b"\0").decode(errors="replace"))
+            meeting.set("failure", str(error))
+        if meeting.add("arrived", 1) == dist.get_world_size():
+            meeting.set("complete", "")
+        while not meeting.check(["complete"]):  # `wait` would keep other threads from the store
+            time.sleep(0.01)
+        if meeting.check(["failure"]):
+            raise OSError(meeting.get("failure").decode())
 
     def _write_own_files(self, staging: Path, pieces: Mapping[str, Mapping[str, Piece]]) -> None:
         staging.mkdir(parents=True, exist_ok=True)

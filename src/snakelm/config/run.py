@@ -125,7 +125,8 @@ class ParallelConfig(Section):
     sequence: bool = False
     schedule: Literal["1f1b", "interleaved"] = "1f1b"
     interleave: Annotated[int, Field(ge=2)] = 2  # stages on each rank, when interleaved
-    timeout_seconds: PositiveFloat = 600.0
+    timeout_seconds: PositiveFloat = 600.0  # for a step
+    io_timeout_seconds: PositiveFloat = 3600.0  # for reading or writing a checkpoint
 
     @property
     def ranks(self) -> int:

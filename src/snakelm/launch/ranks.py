@@ -1,8 +1,12 @@
 """Which rank this process is, as torchrun, mpirun or srun tell it."""
 
 import os
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+
+DEVICE_VARIABLE = "SNAKELM_DEVICE"  # what a cluster job was given, by the site file
 
 
 @dataclass(frozen=True)
@@ -14,12 +18,32 @@ class Rank:
     launch_id: str = ""  # the same on all ranks of one launch
 
 
+def has_accelerator_driver() -> bool:
+    return any(Path(name).exists() for name in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+
+
+def host_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
 def current_rank(env: Mapping[str, str] = os.environ) -> Rank:
     """The innermost launcher counts: torchrun may run under mpirun, and either under srun."""
-    if "RANK" in env and "WORLD_SIZE" in env:
-        index, count = int(env["RANK"]), int(env["WORLD_SIZE"])
-        local = int(env.get("LOCAL_RANK", index)), int(env.get("LOCAL_WORLD_SIZE", count))
-        return Rank(index, count, *local, env.get("TORCHELASTIC_RUN_ID", ""))
+    outer = _scheduler_rank(env)
+    if "RANK" not in env or "WORLD_SIZE" not in env:
+        return outer
+    index, count = int(env["RANK"]), int(env["WORLD_SIZE"])
+    # A wrapper script under mpirun or srun often copies only some of the variables.
+    rest = outer if outer.count == count else Rank(index, count, index, count)
+    return Rank(
+        index,
+        count,
+        int(env.get("LOCAL_RANK", rest.local_index)),
+        int(env.get("LOCAL_WORLD_SIZE", rest.local_count)),
+        env.get("TORCHELASTIC_RUN_ID", rest.launch_id),
+    )
+
+
+def _scheduler_rank(env: Mapping[str, str]) -> Rank:
     if "OMPI_COMM_WORLD_RANK" in env:
         index, count = int(env["OMPI_COMM_WORLD_RANK"]), int(env["OMPI_COMM_WORLD_SIZE"])
         return Rank(

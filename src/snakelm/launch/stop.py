@@ -9,6 +9,7 @@ from pathlib import Path
 
 EXIT_STOPPED_EARLY = 75  # EX_TEMPFAIL: try again
 SCRATCH_VARIABLE = "SNAKELM_LAUNCH_SCRATCH"  # set in the ranks that `run_on_ranks` starts
+DEADLINE_VARIABLE = "SNAKELM_DEADLINE"  # Unix time by which a job should begin its last save
 STOP_FILE = "stop"
 
 _signalled = threading.Event()

@@ -19,13 +19,12 @@ import psutil
 
 from snakelm.errors import UserError
 from snakelm.files import write_text
-from snakelm.launch.ranks import current_rank
+from snakelm.launch.ranks import current_rank, has_accelerator_driver
 from snakelm.launch.stop import SCRATCH_VARIABLE, STOP_FILE, stop_requested
 
 T = TypeVar("T")
 
 GRACE_SECONDS = 8  # from the first rank's exit until the others are killed
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def run_on_ranks(job: Callable[[], T], ranks: int, preload: Sequence[str] = ()) -> T:
@@ -55,7 +54,7 @@ def run_on_ranks(job: Callable[[], T], ranks: int, preload: Sequence[str] = ()) 
 
 def _start_fork_server(preload: Sequence[str]) -> None:
     # An import may touch an accelerator's driver, which then cannot be used after a fork.
-    modules = [] if any(Path(name).exists() for name in _DRIVER_FILES) else ["torch", *preload]
+    modules = [] if has_accelerator_driver() else ["torch", *preload]
     multiprocessing.set_forkserver_preload(["snakelm.launch.preload", *modules])
     multiprocessing.forkserver.ensure_running()  # it imports while this process does
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from snakelm.config import Precision
+from snakelm.console import warn
 from snakelm.errors import UserError
-from snakelm.launch.ranks import Rank
+from snakelm.launch.ranks import DEVICE_VARIABLE, Rank, has_accelerator_driver, host_name
 from snakelm.launch.stop import SCRATCH_VARIABLE
 
 DTYPES: dict[Precision, torch.dtype] = {
@@ -27,18 +28,33 @@ _THREADS_ALONE = torch.get_num_threads()
 def claim_device(rank: Rank, wanted: str = "auto") -> torch.device:
     """This rank's accelerator (CUDA and HIP both answer to "cuda"), or its share of the CPU."""
     accelerators = 0 if wanted == "cpu" else torch.cuda.device_count()
-    if wanted == "cuda" and not accelerators:
-        raise UserError("train.device is cuda, but PyTorch sees no CUDA or HIP device here")
-    if accelerators:
-        masked = any(name in os.environ for name in _VISIBILITY_VARIABLES)
+    is_own_launch = SCRATCH_VARIABLE in os.environ
+    if wanted == "auto" and is_own_launch and 0 < accelerators < rank.count:
+        if rank.index == 0:
+            warn(f"{rank.count} ranks cannot share {accelerators} device(s), so they use the CPU")
+    elif accelerators:
+        masked = not is_own_launch and any(name in os.environ for name in _VISIBILITY_VARIABLES)
         device = torch.device("cuda", accelerator_index(rank, accelerators, masked))
         torch.cuda.set_device(device)
         return device
+    elif wanted != "cpu":
+        _check_cpu_will_do(rank, wanted)
     # Under an outside launcher the variable is meant for each rank; under ours, for all together.
-    if "OMP_NUM_THREADS" not in os.environ or SCRATCH_VARIABLE in os.environ:
+    if "OMP_NUM_THREADS" not in os.environ or is_own_launch:
         torch.set_num_threads(max(1, _THREADS_ALONE // rank.local_count))
     _keep_freed_memory()
     return torch.device("cpu")
+
+
+def _check_cpu_will_do(rank: Rank, wanted: str) -> None:
+    promised = os.environ.get(DEVICE_VARIABLE)
+    if wanted == "cuda" or (promised and has_accelerator_driver()):
+        raise UserError(
+            f"PyTorch sees no {promised or 'CUDA or HIP'} device on {host_name()}. "
+            "`snakelm doctor` looks for the cause."
+        )
+    if promised and rank.index == 0:
+        warn(f"{host_name()} has no {promised}, whatever the site file says. Using its CPUs.")
 
 
 def accelerator_index(rank: Rank, visible: int, masked: bool) -> int:
@@ -49,7 +65,7 @@ def accelerator_index(rank: Rank, visible: int, masked: bool) -> int:
         return 0
     raise UserError(
         f"{rank.local_count} ranks need a device each, but this node shows {visible}. "
-        "Use a smaller layout, or set train.device to cpu."
+        "Use a smaller layout, or the CPU (train.device, or --device)."
     )
 
 

@@ -1,6 +1,5 @@
 """The ranks of a job, arranged by pipeline, data and tensor axis."""
 
-import socket
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from snakelm.config import ParallelConfig
 from snakelm.errors import UserError
-from snakelm.launch.ranks import current_rank
+from snakelm.launch.ranks import current_rank, host_name
 from snakelm.parallel.device import claim_device
 from snakelm.parallel.rendezvous import open_store
 
@@ -24,8 +23,8 @@ _TIMEOUT_MARGIN = timedelta(minutes=5)
 class Mesh:
     """Tensor-parallel ranks are neighbours, and a pipeline stage is a block of ranks."""
 
-    def __init__(self, layout: ParallelConfig, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+    def __init__(self, layout: ParallelConfig, device: torch.device, store: dist.Store) -> None:
+        self.layout, self.device, self.store = layout, device, store
         self.rank = dist.get_rank()
         self.pipeline_rank, within_stage = divmod(self.rank, layout.data * layout.tensor)
         self.data_rank, self.tensor_rank = divmod(within_stage, layout.tensor)
@@ -45,7 +44,7 @@ class Mesh:
             self.pipeline_ends = dist.new_subgroups_by_enumeration(pairs)[0]
             self.groups += [self.pipeline_ends] if self.pipeline_ends else []
 
-        hosts = [int(host) for host in self.gather(zlib.crc32(socket.gethostname().encode()))]
+        hosts = [int(host) for host in self.gather(zlib.crc32(host_name().encode()))]
         check_tensor_groups(hosts, layout.tensor)
         self.hosts = len(set(hosts))
 
@@ -83,17 +82,20 @@ def open_mesh(
     rank = current_rank()
     claimed = claim_device(rank, device)
     timeout = timedelta(seconds=layout.timeout_seconds) + _TIMEOUT_MARGIN
+    store = open_store(rank, shared_folder, timeout)
     dist.init_process_group(
         "nccl" if claimed.type == "cuda" else "gloo",
-        store=open_store(rank, shared_folder, timeout),
+        store=store,
         rank=rank.index,
         world_size=rank.count,
         timeout=timeout,
     )
     try:
-        mesh = Mesh(layout, claimed)
+        mesh = Mesh(layout, claimed, store)
         for group in mesh.groups:  # a mesh's groups do not inherit the time-out
             dist.distributed_c10d._set_pg_timeout(timeout, group)
+        # In the group of all ranks, they also wait for one that is reading or writing.
+        dist.distributed_c10d._set_pg_timeout(timeout + timedelta(0, layout.io_timeout_seconds))
         yield mesh
         mesh.barrier()
     except BaseException:

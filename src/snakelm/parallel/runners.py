@@ -8,12 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.pipelining import (
-    PipelineStage,
-    Schedule1F1B,
-    ScheduleGPipe,
-    ScheduleInterleaved1F1B,
-)
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
 from snakelm.models.layers import Stage
 from snakelm.parallel.mesh import Mesh
@@ -93,12 +88,10 @@ class Pipeline:
         # The last stage returns the loss itself, and its scale already covers the whole batch.
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
         self.schedule: Any
-        if len(wrapped) > 1:
-            self.schedule = ScheduleInterleaved1F1B([*wrapped], micro_batches, **options)
-        elif micro_batches >= mesh.layout.stages:
+        if len(wrapped) == 1 and micro_batches >= mesh.layout.stages:
             self.schedule = Schedule1F1B(wrapped[0], micro_batches, **options)
-        else:  # too few to reach the steady state, which leaves what GPipe does
-            self.schedule = ScheduleGPipe(wrapped[0], micro_batches, **options)
+        else:  # this one also takes fewer micro-batches than there are stages
+            self.schedule = ScheduleInterleaved1F1B([*wrapped], micro_batches, **options)
 
     def _add_keywords(self, stage: nn.Module, args: Any, _: Any) -> tuple[Any, dict[str, Any]]:
         """A schedule can split only tensors, and a seed on the device would stall it to be read.

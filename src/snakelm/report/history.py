@@ -9,6 +9,8 @@ from snakelm.perf.mfu import Hardware
 from snakelm.tracking.events import Event
 from snakelm.tracking.tail import EventTail
 
+_SPEED_OPTIONS = ("attention", "train.recompute", "parallel.sequence", "parallel.schedule")
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -19,6 +21,7 @@ class Setup:
     hosts: int
     global_batch_size: int
     micro_batch_size: int
+    options: tuple[object, ...] = ()  # the values of _SPEED_OPTIONS
 
 
 class Step(NamedTuple):
@@ -95,7 +98,8 @@ def _setup(start: Event) -> Setup | None:
     cpu_hosts = tags["hosts"] if tags["device_type"] == "cpu" else None
     hardware = Hardware(tags["device_name"], tags["precision"], tags["ranks"], cpu_hosts)
     batches = tags["global_batch_size"], tags["micro_batch_size"]
-    return Setup(hardware, tags["layout"], tags["hosts"], *batches)
+    options = tuple(tags.get(key) for key in _SPEED_OPTIONS)
+    return Setup(hardware, tags["layout"], tags["hosts"], *batches, options)
 
 
 def _number(value: float | None) -> float:

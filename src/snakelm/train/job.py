@@ -1,13 +1,15 @@
 """A run made ready for training, and whether a folder's checkpoints fit it. Imports no torch."""
 
-import time
-from dataclasses import dataclass, field
+import math
+import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from snakelm.checkpoint.manifest import MANIFEST, Manifest, list_checkpoints
 from snakelm.config import RunConfig, RunFolder
 from snakelm.errors import UserError
+from snakelm.launch.stop import DEADLINE_VARIABLE
 from snakelm.models import Architecture, architecture_of
 from snakelm.tracking.records import NewerFormat
 
@@ -35,7 +37,13 @@ class Job:
     data_fingerprint: str
     tokenizer: Path
     vocab_size: int
-    started: float = field(default_factory=time.time)
+    started: float
+
+    @property
+    def deadline(self) -> float:
+        """The run's own budget, or what a cluster job's time limit leaves."""
+        budget = self.started + 60 * (self.run.train.max_minutes or math.inf)
+        return min(budget, float(os.environ.get(DEADLINE_VARIABLE, math.inf)))
 
     @property
     def architecture(self) -> Architecture:

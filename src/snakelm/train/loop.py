@@ -1,6 +1,7 @@
 """A rank's whole attempt: resume, then step, validate and save until done or told to stop."""
 
 import math
+import os
 import platform
 import time
 from contextlib import AbstractContextManager, ExitStack
@@ -29,6 +30,8 @@ from snakelm.train.schedule import decay_steps, learning_rate
 from snakelm.train.trainer import Trainer
 from snakelm.train.watchdog import Watchdog, guard
 
+_PROVENANCE = {"image": "SNAKELM_IMAGE", "slurm_job": "SLURM_JOB_ID"}
+
 
 def train_this_rank(job: Job) -> bool:
     """Returns whether the run reached its last step."""
@@ -42,6 +45,7 @@ def train_this_rank(job: Job) -> bool:
         if mesh.sum([refused])[0]:
             raise folder_in_use(folder)
         with guard(folder.root / ".failures", mesh) as watchdog:
+            watchdog.tick(io=True)
             trainer, notices = _restore(job, mesh)
             journal = Journal()
             if mesh.rank == 0:
@@ -78,6 +82,7 @@ def _restore(job: Job, mesh: Mesh) -> tuple[Trainer, list[str]]:
         "python": platform.python_version(),
         "token_files": str(job.token_prefix),
         "data_fingerprint": job.data_fingerprint,
+        **{key: os.environ[name] for key, name in _PROVENANCE.items() if name in os.environ},
     }
     return trainer, notices
 
@@ -111,29 +116,32 @@ class _Loop:
         self.train, self.state, self.mesh = job.run.train, trainer.state, trainer.mesh
         self.corpus = Corpus(job)
         self.read = partial(self.corpus.read, self.corpus.training(self.state.segments))
-        self.saver = Saver(job.folder.checkpoints, job.architecture.config, job.tokenizer)
+        self.saver = Saver(
+            job.folder.checkpoints, job.architecture.config, job.tokenizer, self.mesh.store
+        )
         self.saved_at = time.monotonic()
 
     def run(self) -> bool:
         state, train = self.state, self.train
         self.announce()
+        self.mesh.barrier()  # all have loaded
         stop = False
         while state.step < train.steps and not stop:
-            seconds = self.step()
+            stop, save_is_due = self.vote(self.step())
             is_last = state.step == train.steps
-            if is_last or state.step % train.eval_every == 0:
+            if is_last or (state.step % train.eval_every == 0 and not stop):
                 self.validate()
-            if state.bad_steps >= train.divergence_steps or (is_last and state.loss is None):
+            if state.bad_steps >= train.divergence_steps or (is_last and self.ended_badly()):
                 self.give_up()
-            stop, save_is_due = self.vote(seconds)
             if is_last or stop or (save_is_due and not state.bad_steps):
-                self.save(is_last)
-        self.saver.wait()
+                self.save(is_last, wait=is_last or stop)
         self.mesh.barrier()
 
         finished = state.step == train.steps
         if not finished:
             self.journal.say(f"Saved step {state.step} and stopped. Run again to go on.")
+        elif skipped := state.step - state.updates:
+            self.journal.notice(f"{skipped} of {state.step} steps overflowed and were skipped.")
         status = "finished" if finished else "stopped"
         self.journal.conclude(status, steps=state.step, loss=state.loss, val_loss=state.val_loss)
         return finished
@@ -174,37 +182,41 @@ class _Loop:
         loss, seconds = sum(losses) / len(losses), time.perf_counter() - started
         self.journal.emit("validation", after_step=state.step, val_loss=loss, seconds=seconds)
         self.journal.say(f"step {state.step}  validation loss {loss:.4f}")
-        if math.isfinite(loss):
-            state.val_loss, state.val_samples = loss, samples
-        elif state.step == self.train.steps:
-            self.give_up()
+        state.val_loss, state.val_samples = loss if math.isfinite(loss) else None, samples
+
+    def ended_badly(self) -> bool:
+        losses = [self.state.loss, *([self.state.val_loss] if self.state.val_samples else [])]
+        return any(loss is None or loss > self.trainer.diverged_loss for loss in losses)
 
     def vote(self, step_seconds: float) -> tuple[bool, bool]:
         """Whether to stop, and whether to save. Signals and clocks differ, so any rank decides."""
         train = self.train
-        minutes_after_next_step = (time.time() - self.job.started + step_seconds) / 60
+        out_of_time = time.time() + step_seconds + self.saver.seconds > self.job.deadline
         minutes_unsaved = (time.monotonic() - self.saved_at) / 60
         stop, save = self.mesh.sum(
             [
-                stop_requested() or minutes_after_next_step > (train.max_minutes or math.inf),
+                stop_requested() or out_of_time,
                 minutes_unsaved > (train.save_every_minutes or math.inf),
             ]
         )
         return bool(stop), bool(save) or self.state.step % train.save_every == 0
 
-    def save(self, is_last: bool) -> None:
-        self.watchdog.tick()
+    def save(self, is_last: bool, wait: bool) -> None:
+        self.watchdog.tick(io=True)
         state, started = self.state, time.monotonic()
         # Only the next step's loss shows that an update did no harm.
         proven_step = state.step - state.bad_steps - (0 if is_last else 1)
         tidy = partial(prune, self.job.folder.checkpoints, self.train.keep_checkpoints, proven_step)
         self.saver.save(self.trainer.optimizer.pieces(), state, then=tidy)
-        self.watchdog.tick()
+        self.watchdog.tick(io=True)
+        if wait:
+            self.saver.wait()
         self.saved_at = time.monotonic()
         self.journal.emit("checkpoint", after_step=state.step, seconds=self.saved_at - started)
 
     def give_up(self) -> None:
         """Stop a diverged run so that the next attempt starts from good weights."""
+        self.watchdog.tick(io=True)
         self.saver.wait()
         state, checkpoints = self.state, list_checkpoints(self.job.folder.checkpoints)
         first_bad = state.step - max(state.bad_steps - 1, 0)

@@ -1,5 +1,6 @@
 """What happens around the ranks: checks before they start, and the record after they finish."""
 
+import time
 from functools import partial
 from pathlib import Path
 
@@ -19,12 +20,17 @@ from snakelm.train.lock import folder_in_use, try_lock
 from snakelm.train.samples import Corpus
 
 
-def train(run: RunConfig, out: Path, token_prefix: Path, tokenizer: Path) -> Trained | None:
-    """Train in `out`, or resume what is there. Returns None if it saved and stopped early."""
+def train(
+    run: RunConfig, out: Path, token_prefix: Path, tokenizer: Path, started: float | None = None
+) -> bool:
+    """Train in `out`, or resume what is there. Returns False if it saved and stopped early.
+
+    `train.max_minutes` counts from the Unix time `started`, or else from now.
+    """
     with catch_stop_signals():
-        folder, rank = RunFolder(out), current_rank()
-        fingerprint = TokenFile(token_prefix).fingerprint()
-        job = Job(run, folder, token_prefix, fingerprint, tokenizer, _vocab_size(run, tokenizer))
+        folder, rank, started = RunFolder(out), current_rank(), started or time.time()
+        fingerprint, vocab_size = TokenFile(token_prefix).fingerprint(), _vocab_size(run, tokenizer)
+        job = Job(run, folder, token_prefix, fingerprint, tokenizer, vocab_size, started)
         corpus = Corpus(job)
         check_resumable(folder, job.settings, fingerprint)
 
@@ -34,13 +40,11 @@ def train(run: RunConfig, out: Path, token_prefix: Path, tokenizer: Path) -> Tra
                 if not locked:
                     raise folder_in_use(folder)
                 finished = _is_finished(job)
-        ranks = run.parallel.ranks
-        if not (finished or run_on_ranks(partial(_work, job), ranks, ["snakelm.train.loop"])):
-            return None
-        trained = _describe_result(job, corpus)
-        if rank.index == 0:
-            trained.write(folder.trained)
-        return trained
+        if not finished:
+            finished = run_on_ranks(partial(_work, job), run.parallel.ranks, ["snakelm.train.loop"])
+        if finished and rank.index == 0:
+            _describe_result(job, corpus).write(folder.trained)
+        return finished
 
 
 def _work(job: Job) -> bool:

@@ -48,7 +48,7 @@ class Trainer:
         )
         self.optimizer = ShardedAdamW(self.model.shards, run.train)
         self._tokens_per_step = run.train.global_batch_size * run.model.seq_length
-        self._diverged_loss = DIVERGED_FACTOR * math.log(architecture.vocab_size)
+        self.diverged_loss = DIVERGED_FACTOR * math.log(architecture.vocab_size)
         if self.arithmetic.precision != "fp16":
             state.loss_scale = None
         elif state.loss_scale is None:
@@ -86,7 +86,7 @@ class Trainer:
         state.consumed_samples += train.global_batch_size
         state.loss = result.loss if math.isfinite(result.loss) else None
         # An overflow is routine while there is a lower scale to try.
-        is_bad = not result.loss < self._diverged_loss or (result.skipped and scale == 1)
+        is_bad = not result.loss < self.diverged_loss or (result.skipped and scale == 1)
         state.bad_steps = state.bad_steps + 1 if is_bad else 0
         self._adjust_loss_scale(result.skipped)
         return result

@@ -45,24 +45,24 @@ def name_first_failure(reports: list[Report], ranks: int) -> str:
     if stuck := first.get("stuck"):
         return f"rank {stuck.rank} hung at {stuck.detail}"
     places = "; ".join(f"rank {report.rank} at {report.detail}" for report in reports[:8])
-    return f"no rank made progress within parallel.timeout_seconds: {places}"
+    return f"no progress within parallel.timeout_seconds or io_timeout_seconds: {places}"
 
 
 class Watchdog:
     def __init__(self, folder: Path, mesh: Mesh) -> None:
         self._folder, self._rank, self._layout = folder, mesh.rank, mesh.layout
         self._watched = threading.get_ident()
-        self._ticked = time.monotonic()
+        self.tick()
         self.done = threading.Event()
 
-    def tick(self) -> None:
-        """Say that this rank is making progress."""
-        self._ticked = time.monotonic()
+    def tick(self, io: bool = False) -> None:
+        """Say that this rank is making progress, and whether it now waits for storage."""
+        layout = self._layout
+        self._due = time.monotonic() + (layout.io_timeout_seconds if io else layout.timeout_seconds)
 
     def watch(self) -> None:
         while not self.done.wait(POLL_SECONDS):
-            overdue = time.monotonic() - self._ticked > self._layout.timeout_seconds
-            if overdue or self._folder.exists():
+            if time.monotonic() > self._due or self._folder.exists():
                 verdict = self.report(*self._whereabouts())
                 if not self.done.wait(ANSWER_SECONDS):  # the rank may yet fail by itself
                     abort_rank(verdict)
