@@ -41,6 +41,10 @@ class RunFolder:
         return self.root / "checkpoints"
 
     @property
+    def doctor(self) -> Path:
+        return self.root / "doctor.json"
+
+    @property
     def trained(self) -> Path:
         return self.root / "trained.json"
 

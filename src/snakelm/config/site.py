@@ -4,35 +4,13 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from snakelm.config.nodes import NodeClass, Placement, SlurmName
 from snakelm.config.section import Section, read_yaml, suggest, validate
 
 SITE_FILE = Path("config/site.yaml")
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-
-
-class NodeClass(Section):
-    partition: str | None = None  # these three fall back on the site's
-    account: str | None = None
-    qos: str | None = None
-    device: str | None = None  # an entry of config/devices.yaml
-    count: NonNegativeInt = 0  # devices in a node
-    gres: Annotated[str, Field(pattern=r"^\w+(:[\w.]+)?$")] | None = None  # else the profile's
-    cpus_per_task: PositiveInt = 8
-    memory_gb_per_task: PositiveFloat | None = None  # else worked out from the model and layout
-    time_limit_minutes: PositiveInt = 1440
-    exclusive: bool = False
-    exclude: list[str] = []
-    numa_binding: bool = False
-
-
-class Placement(Section):
-    """Which class of nodes runs what."""
-
-    cpu_steps: str = "cpu"
-    device_steps: str = "default"
-    runs: dict[str, str] = {}  # device steps of these runs go elsewhere
 
 
 class RuntimeConfig(Section):
@@ -68,9 +46,9 @@ class Folders(Section):
 
 
 class SiteConfig(Section):
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
+    partition: SlurmName | None = None
+    account: SlurmName | None = None
+    qos: SlurmName | None = None
     nodes: dict[str, NodeClass] = {"cpu": NodeClass(), "default": NodeClass(count=4)}
     placement: Placement = Placement()
     stop_margin_minutes: PositiveFloat = 15.0
