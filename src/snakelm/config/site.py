@@ -1,48 +1,90 @@
 """config/site.yaml: the machines that the steps run on, and the software that they run in."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from snakelm.config.nodes import NodeClass, Placement, SlurmName
 from snakelm.config.section import Section, read_yaml, suggest, validate
 
 SITE_FILE = Path("config/site.yaml")
+_URI = re.compile(r"[a-z]+://|(docker|oci)-archive:")
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Text = Annotated[str, Field(min_length=1)]
 
 
 class RuntimeConfig(Section):
-    container: Literal["none", "docker", "apptainer"] = "none"
-    image: str | None = None  # taken as it is: a SIF file or URI, or a Docker image's name
+    image: Text | None = None  # taken as it is: a SIF file or URI, or a Docker image's name
     build: Literal["cpu", "cuda", "dcu"] | None = None  # or built from containers/
-    base: str | None = None  # what that build starts from
-    python: str | None = None  # the vendor's interpreter, in the image or without one
+    base: Text | None = None  # the Docker image that this build starts from
+    container: Literal["auto", "docker", "apptainer"] = "auto"
+    python: Text | None = None  # the vendor's interpreter, in the image or without one
     devices: Literal["auto", "dcu", "cuda", "none"] = "auto"  # what a container is given
-    mounts: list[str] = []  # PATH, or HOST_PATH:PATH[:ro]
-    modules: list[str] = []
-    env_script: str | None = None  # sourced before Python starts, inside the image if there is one
+    mounts: list[Text] = []  # PATH or HOST_PATH:PATH, and then perhaps :ro
+    options: list[Text] = []  # further arguments of `docker run` or `apptainer exec`
+    modules: list[Text] = []
+    env_script: Text | None = None  # sourced before Python starts, inside the image if there is one
     variables: dict[VariableName, str | int] = {}
 
     @model_validator(mode="after")
     def _check_image(self) -> "RuntimeConfig":
-        if self.container == "none" and (self.image or self.build):
-            raise ValueError("an image needs container: apptainer or container: docker")
-        if self.container != "none" and (self.image is None) == (self.build is None):
+        if self.image and self.build:
+            raise ValueError("set image or build, not both. A build starts from the key base")
+        if self.base and not self.build:
+            raise ValueError("base needs build: cpu, cuda or dcu. To run it as it is, set image")
+        if self.build == "dcu" and not self.base:
+            raise ValueError("build: dcu needs base, the vendor's image with DTK 26.04 or later")
+        if self.container != "auto" and self.engine is None:
             raise ValueError(f"container: {self.container} needs either image or build")
+        if self.container == "docker" and self.image and _is_for_apptainer(self.image):
+            raise ValueError(f"Docker cannot run {self.image}. Remove the key container")
         return self
+
+    @property
+    def engine(self) -> Literal["docker", "apptainer"] | None:
+        if not (self.image or self.build):
+            return None
+        if self.container != "auto":
+            return self.container
+        return "apptainer" if self.image and _is_for_apptainer(self.image) else "docker"
+
+    @property
+    def image_file(self) -> Path | None:
+        return expand_path(self.image) if self.image and _is_file(self.image) else None
+
+    @property
+    def image_uri(self) -> str | None:
+        return self.image if self.image and _URI.match(self.image) else None
+
+
+def _is_file(image: str) -> bool:
+    looks_so = image.startswith(("/", ".", "~", "$")) or image.endswith((".sif", ".simg"))
+    return looks_so and not _URI.match(image)
+
+
+def _is_for_apptainer(image: str) -> bool:
+    return _is_file(image) or bool(_URI.match(image))
 
 
 class Mirrors(Section):
     pypi: str | None = None
     hub: str | None = None
 
+    @field_validator("pypi", "hub")
+    @classmethod
+    def _check_address(cls, address: str | None) -> str | None:
+        if address is not None and not address.startswith(("https://", "http://", "file://")):
+            raise ValueError("write a whole address, as in https://HOST/PATH")
+        return address and address.rstrip("/")
+
 
 class Folders(Section):
-    data: str = "data"
-    results: str = "results"
-    cache: str | None = None
+    data: Text = "data"
+    results: Text = "results"
+    cache: Text | None = None
 
 
 class SiteConfig(Section):

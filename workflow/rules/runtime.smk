@@ -1,0 +1,1 @@
+# Images, and the packages that a vendor's Python lacks.
