@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: setup demo test test-slow test-oldest lint
+.PHONY: setup demo test test-slow test-cluster test-oldest lint
 
 setup: .venv/installed
 
@@ -16,11 +16,19 @@ demo: setup
 	$(BIN)/snakemake results/demo/metrics.json
 
 test: setup
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not cluster'
 
 # Many ranks, kills and installations. It needs mpirun and unshare.
 test-slow: setup
 	$(PYTEST) -m slow
+
+# It starts and stops its own Slurm and Docker daemons, and needs root and the packages in .ci/run.
+test-cluster: setup .venv-apptainer/installed
+	PATH="$$PATH:$(CURDIR)/.venv-apptainer/bin" $(PYTEST) -m cluster
+
+.venv-apptainer/installed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-apptainer --channel conda-forge apptainer
+	touch $@
 
 # The oldest stack that a worker may have: Python 3.10 and PyTorch 2.10. It needs micromamba.
 test-oldest: .venv-oldest/installed

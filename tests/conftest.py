@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from tiny import Tiny
 
 from snakelm.config import RunFolder, load_run
 from snakelm.config.paths import shipped_project
@@ -32,3 +33,21 @@ def demo_prefix(store, tmp_path_factory):
     run = load_run(shipped_project() / "config/runs/demo.yaml")
     prepare(run, RunFolder(tmp_path_factory.mktemp("demo")), store)
     return store.token_prefix(run)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def unbroken(tiny, tmp_path_factory):
+    """The tiny run, trained on one process without a break."""
+    out = tmp_path_factory.mktemp("unbroken")
+    tiny.train(out)
+    return out
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

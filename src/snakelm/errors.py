@@ -6,3 +6,7 @@ class UserError(Exception):
 
     The command line prints it without a traceback.
     """
+
+
+class MissingInput(UserError):
+    """A run names a file that is not there."""

@@ -1,5 +1,7 @@
 """Outputs that appear whole or not at all."""
 
+import errno
+import fcntl
 import hashlib
 import os
 import secrets
@@ -7,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 
 def flush_to_disk(path: Path) -> None:
@@ -56,6 +59,19 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def lock_file(file: IO[Any], wait: bool = False) -> bool | None:
+    """Lock it until it is closed. False if another has it, None if the file system has no locks."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return None
+    return True
 
 
 def sha256_of(path: Path) -> str:

@@ -4,14 +4,13 @@ import shlex
 import sys
 from pathlib import Path
 
-from snakelm.config.project import ProjectConfig
-from snakelm.config.section import validate
+from snakemake.settings.types import DeploymentMethod
+
+from snakelm.cluster.request import RESOURCES
 from snakelm.console import TERMINAL_VARIABLE
-from snakelm.data.store import DataStore
 from snakelm.errors import UserError
-from snakelm.report.summary import summarise
-from snakelm.tracking.forward import Forwarder
-from snakelm.workflow.runs import RESULTS, RUN_NAME, Runs, run_file, run_folder
+from snakelm.workflow.project import Project
+from snakelm.workflow.runs import RESULTS, RUN_NAME, run_folder
 
 
 def checked(function):
@@ -28,19 +27,21 @@ def checked(function):
     return call
 
 
-DATA = Path(os.environ.get("SNAKELM_DATA_DIR", "data"))
+project = checked(Project)(config, workflow.is_main_process)
+site, store, runs = project.site, project.store, project.runs
+
+DATA = store.root
 RUN = RESULTS / "{run}"
 ENVIRONMENT = "../../envs/worker.yaml"
+# Steps that are timed take all cores, so that nothing runs beside them. A job has its own.
+ALL_CORES = 1 if project.config.cluster else workflow.cores
 
-project = checked(validate)(ProjectConfig, config, "config/config.yaml or --config")
-store = DataStore(DATA)
-runs = Runs(store)
-
-shell.prefix(
-    f'set -euo pipefail; snakelm() {{{{ {shlex.quote(sys.executable)} -m snakelm "$@"; }}}}; '
-)
-if sys.stderr.isatty():
+LAUNCH = shlex.join([sys.executable, "-m", "snakelm", "launch", project.place])
+shell.prefix(f'set -euo pipefail; launch() {{{{ exec {LAUNCH} "$@"; }}}}; ')
+if sys.stderr.isatty() and not project.config.cluster:
     os.environ[TERMINAL_VARIABLE] = os.ttyname(sys.stderr.fileno())
+if DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method:
+    os.environ["SNAKELM_CONDA"] = "1"
 
 
 wildcard_constraints:
@@ -49,10 +50,14 @@ wildcard_constraints:
 
 
 @checked
+def run_name(wildcards):
+    """For a step that runs share, one of them."""
+    return wildcards.get("run") or runs.sharing(wildcards.key)
+
+
+@checked
 def listed_runs(wildcards):
-    for name in project.runs:
-        runs[name]
-    return [run_folder(name).metrics for name in project.runs]
+    return [run_folder(name).metrics for name in project.listed_runs()]
 
 
 @checked
@@ -64,32 +69,48 @@ def settings_of(step):
     return checked(lambda wildcards: runs.settings(wildcards.run, step))
 
 
-def sharing_run(wildcards):
-    return runs[runs.sharing(wildcards.key)]
+def prerequisites_of(step):
+    def missing(wildcards):
+        output = getattr(rules, step).output[0].format(**wildcards)
+        return project.prerequisites(step, run_name(wildcards), Path(output))
+
+    return checked(missing)
 
 
-def sharing_run_file(wildcards):
-    return str(run_file(runs.sharing(wildcards.key)))
+def resources_of(step):
+    """With the key `mpi`, the executor leaves it to the step to call srun."""
+    if project.place != "submit-host":
+        return {"mpi": ""} if project.place == "job" else {}
+
+    def resource(key):
+        return checked(
+            lambda wildcards: project.request(step, run_name(wildcards)).resources()[key]
+        )
+
+    return {"mpi": "", "tasks_per_gpu": 0, **{key: resource(key) for key in RESOURCES}}
 
 
-@functools.cache
-def forwarder():
-    shared_events = {run_folder(name): store.events(run) for name, run in runs.asked_for.items()}
-    return Forwarder(shared_events, project.tracking.experiment, project.tracking.uri)
+@checked
+def start_project():
+    if workflow.non_local_exec and not project.config.cluster:
+        raise UserError(
+            "to use a cluster, give --profile slurm-dcu or slurm-gpu, and no --configfile"
+        )
+    jobs = list(workflow.dag.needrun_jobs())
+    steps = [job for job in jobs if {"run", "key"} & set(job.wildcards.keys())]
+    project.start(
+        [(job.name, run_name(job.wildcards)) for job in steps],
+        {str(path) for job in jobs for path in job.output},
+    )
 
 
 onstart:
-    for name in {job.wildcards.get("run") for job in workflow.dag.needrun_jobs()} - {None}:
-        runs.write_config(name)
-    forwarder().start()
+    start_project()
 
 
 onsuccess:
-    forwarder().stop()
-    for folder in map(run_folder, runs.asked_for):
-        if folder.metrics.exists():
-            print(f"\n{summarise(folder)}\n", flush=True)
+    project.stop(succeeded=True)
 
 
 onerror:
-    forwarder().stop()
+    project.stop(succeeded=False)

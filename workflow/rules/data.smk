@@ -1,36 +1,43 @@
 # Downloads and token files, which runs share. A key stands for the settings behind the content.
-# The run file is a resource and no parameter, since it does not matter which run asks.
+# The run is a resource and no parameter, since it does not matter which one asks.
 
 
 rule tokenizer:
+    input:
+        prerequisites_of("tokenizer"),
     output:
         DATA / "tokenizers/{key}/tokenizer.json",
     log:
         DATA / "logs/tokenizer-{key}.log",
+    localrule: True
     conda:
         ENVIRONMENT
     resources:
-        run_file=sharing_run_file,
+        for_run=run_name,
     shell:
-        "snakelm step tokenizer {resources.run_file:q} 2>&1 | tee {log:q}"
+        "launch tokenizer {resources.for_run} {log:q}"
 
 
 rule download:
+    input:
+        prerequisites_of("download"),
     output:
         DATA / "downloads/{key}/files.json",
     log:
         DATA / "logs/download-{key}.log",
+    localrule: True
     conda:
         ENVIRONMENT
     resources:
-        run_file=sharing_run_file,
+        for_run=run_name,
     shell:
-        "snakelm step download {resources.run_file:q} 2>&1 | tee {log:q}"
+        "launch download {resources.for_run} {log:q}"
 
 
 rule decompress:
     input:
-        lambda wildcards: store.downloaded(sharing_run(wildcards).data),
+        lambda wildcards: store.downloaded(runs[run_name(wildcards)].data),
+        prerequisites_of("decompress"),
     output:
         DATA / "corpora/{key}/files.json",
     log:
@@ -38,23 +45,26 @@ rule decompress:
     conda:
         ENVIRONMENT
     resources:
-        run_file=sharing_run_file,
+        **resources_of("decompress"),
+        for_run=run_name,
     shell:
-        "snakelm step decompress {resources.run_file:q} 2>&1 | tee {log:q}"
+        "launch decompress {resources.for_run} {log:q}"
 
 
 rule preprocess:
     input:
-        lambda wildcards: store.decompressed(sharing_run(wildcards).data),
-        lambda wildcards: runs.tokenizer_file(runs.sharing(wildcards.key)),
+        lambda wildcards: store.decompressed(runs[run_name(wildcards)].data),
+        lambda wildcards: runs.tokenizer_file(run_name(wildcards)),
+        prerequisites_of("preprocess"),
     output:
         multiext(str(DATA / "tokens/{key}/text_document"), ".bin", ".idx"),
     log:
         DATA / "logs/preprocess-{key}.log",
     conda:
         ENVIRONMENT
-    threads: 16
+    threads: min(16, ALL_CORES)
     resources:
-        run_file=sharing_run_file,
+        **resources_of("preprocess"),
+        for_run=run_name,
     shell:
-        "snakelm step preprocess {resources.run_file:q} 2>&1 | tee {log:q}"
+        "launch preprocess {resources.for_run} {log:q}"

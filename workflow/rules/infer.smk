@@ -1,34 +1,37 @@
-# Both steps time themselves, so they take all cores and nothing runs beside them.
-
-
 rule gemm_profile:
     input:
         RUN / "model",
+        prerequisites_of("gemm_profile"),
     output:
         RUN / "gemm/profile.json",
     log:
-        RUN / "logs/gemm_profile.log",
+        RUN / "logs/latest/gemm_profile.log",
     conda:
         ENVIRONMENT
-    threads: workflow.cores
+    threads: ALL_CORES
+    resources:
+        **resources_of("gemm_profile"),
     params:
         settings=settings_of("gemm_profile"),
     shell:
-        "snakelm step gemm_profile results/{wildcards.run}/config.yaml 2>&1 | tee {log:q}"
+        "launch gemm_profile {wildcards.run} {log:q}"
 
 
 rule inference:
     input:
         RUN / "model",
         RUN / "gemm/profile.json",
+        prerequisites_of("inference"),
     output:
         RUN / "generation/generation.json",
     log:
-        RUN / "logs/inference.log",
+        RUN / "logs/latest/inference.log",
     conda:
         ENVIRONMENT
-    threads: workflow.cores
+    threads: ALL_CORES
+    resources:
+        **resources_of("inference"),
     params:
         settings=settings_of("inference"),
     shell:
-        "snakelm step inference results/{wildcards.run}/config.yaml 2>&1 | tee {log:q}"
+        "launch inference {wildcards.run} {log:q}"

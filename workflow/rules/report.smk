@@ -6,14 +6,16 @@ rule report:
         RUN / "trained.json",
         RUN / "gemm/profile.json",
         RUN / "generation/generation.json",
+        prerequisites_of("report"),
     output:
         RUN / "metrics.json",
         RUN / "report.html",
     log:
-        RUN / "logs/report.log",
+        RUN / "logs/latest/report.log",
+    localrule: True
     conda:
         ENVIRONMENT
     params:
         settings=settings_of("report"),
     shell:
-        "snakelm step report results/{wildcards.run}/config.yaml 2>&1 | tee {log:q}"
+        "launch report {wildcards.run} {log:q}"

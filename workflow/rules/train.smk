@@ -1,30 +1,50 @@
+rule doctor:
+    input:
+        prerequisites_of("doctor"),
+    output:
+        RUN / "doctor.json",
+    log:
+        RUN / "logs/latest/doctor.log",
+    conda:
+        ENVIRONMENT
+    threads: ALL_CORES
+    resources:
+        **resources_of("doctor"),
+    shell:
+        "launch doctor {wildcards.run} {log:q}"
+
+
 # checkpoints/ is no declared output, because Snakemake deletes those when a job fails.
-
-
 rule pretrain:
     input:
         training_data,
+        prerequisites_of("pretrain"),
     output:
         RUN / "trained.json",
     log:
-        RUN / "logs/pretrain.log",
+        RUN / "logs/latest/pretrain.log",
     conda:
         ENVIRONMENT
-    threads: workflow.cores
+    threads: ALL_CORES
+    resources:
+        **resources_of("pretrain"),
     params:
         settings=settings_of("pretrain"),
     shell:
-        "snakelm step pretrain results/{wildcards.run}/config.yaml 2>&1 | tee {log:q}"
+        "launch pretrain {wildcards.run} {log:q}"
 
 
 rule convert:
     input:
         RUN / "trained.json",
+        prerequisites_of("convert"),
     output:
         directory(RUN / "model"),
     log:
-        RUN / "logs/convert.log",
+        RUN / "logs/latest/convert.log",
     conda:
         ENVIRONMENT
+    resources:
+        **resources_of("convert"),
     shell:
-        "snakelm step convert results/{wildcards.run}/config.yaml 2>&1 | tee {log:q}"
+        "launch convert {wildcards.run} {log:q}"

@@ -5,7 +5,22 @@ import sys
 import typer
 
 from snakelm import __version__
-from snakelm.cli import convert, generate, init, preprocess, run, step, sync, train, ui, verify
+from snakelm.cli import (
+    convert,
+    doctor,
+    execute,
+    generate,
+    init,
+    launch,
+    preprocess,
+    run,
+    status,
+    step,
+    sync,
+    train,
+    ui,
+    verify,
+)
 from snakelm.errors import UserError
 
 app = typer.Typer(
@@ -23,8 +38,14 @@ app.command(context_settings={"allow_extra_args": True})(train.train)
 app.command(context_settings={"allow_extra_args": True})(verify.verify)
 app.command()(convert.convert)
 app.command()(generate.generate)
+app.command()(doctor.doctor)
+app.command()(status.status)
+app.command("exec", context_settings=PASS_THROUGH | {"allow_interspersed_args": False})(
+    execute.execute
+)
 app.command()(sync.sync)
 app.command()(ui.ui)
+app.command(hidden=True)(launch.launch)
 app.command(hidden=True)(step.step)
 
 
@@ -41,3 +62,10 @@ def main() -> None:
         app(prog_name="snakelm")
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        sys.exit(
+            "error: this Python has no PyTorch. Name an image or a Python that has it under "
+            "`runtime` in config/site.yaml, and run the command as `snakelm exec COMMAND ...`."
+        )

@@ -11,11 +11,20 @@ from snakelm.errors import UserError
 
 
 def run(context: typer.Context) -> None:
-    """Run the workflow in this folder. Arguments go to Snakemake."""
+    """Run the workflow in this folder. Arguments go to Snakemake.
+
+    With --detach, it goes on after you log out.
+    """
     if not find_spec("snakemake"):
         raise UserError("the workflow needs Snakemake, and so Python 3.11 or later")
     if not Path("Snakefile").exists() and not {"-h", "--help"} & set(context.args):
         raise UserError(
             "there is no Snakefile here. Make a working folder with `snakelm init DIR`."
         )
-    os.execv(sys.executable, [sys.executable, "-m", "snakemake", *context.args])
+    arguments = [argument for argument in context.args if argument != "--detach"]
+    command = [sys.executable, "-m", "snakemake", *arguments]
+    if arguments == context.args:
+        os.execv(sys.executable, command)
+    from snakelm.workflow.detach import run_detached
+
+    raise typer.Exit(run_detached(command))

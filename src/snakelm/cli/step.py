@@ -1,4 +1,4 @@
-"""`snakelm step`: what the workflow's rules call."""
+"""`snakelm step`: what `snakelm launch` starts, inside the site's runtime."""
 
 from importlib import import_module
 from pathlib import Path

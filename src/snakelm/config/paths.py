@@ -68,5 +68,9 @@ class RunFolder:
     def report(self) -> Path:
         return self.root / "report.html"
 
+    def log(self, step: str) -> Path:
+        """Of all attempts."""
+        return self.root / "logs" / f"{step}.log"
+
     def events(self, step: str) -> Path:
         return self.root / "events" / f"{step}.jsonl"

@@ -12,8 +12,14 @@ class TrackingConfig(Section):
     uri: str | None = None  # else MLFLOW_TRACKING_URI, else mlflow.db in the working folder
 
 
+class ClusterConfig(Section):
+    gres: str  # what Slurm calls a device
+
+
 class ProjectConfig(Section):
-    runs: list[str] = ["demo"]
+    runs: list[str] | None = ["demo"]  # None: the recipes, as far as their files are there
+    recipes: list[str] = []
+    cluster: ClusterConfig | None = None  # set by a Slurm profile
     tracking: TrackingConfig = TrackingConfig()
 
 

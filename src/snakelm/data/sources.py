@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from snakelm.errors import UserError
+from snakelm.errors import MissingInput, UserError
 
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://|pypi:", re.IGNORECASE)
 _URL = re.compile(r"https?://[^/?#\s\[\]]+([/?].*)?", re.IGNORECASE)
@@ -105,7 +105,9 @@ def require_local_files(source: str, key: str) -> list[Path]:
     """As `local_files`, but finding none is a mistake in the setting `key`."""
     if files := local_files(source):
         return files
-    raise UserError(f"{key}: no file matches {source}. Check the path{relative_to_hint(source)}.")
+    raise MissingInput(
+        f"{key}: no file matches {source}. Check the path{relative_to_hint(source)}."
+    )
 
 
 def relative_to_hint(path: str) -> str:

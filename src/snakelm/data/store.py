@@ -9,7 +9,7 @@ from pathlib import Path
 from snakelm.config import DataConfig, RunConfig, TokenizerFiles
 from snakelm.config.run import TokenizerConfig
 from snakelm.data import sources
-from snakelm.errors import UserError
+from snakelm.errors import MissingInput
 
 # Part of every key. Raise it when the same settings would give different files.
 _LAYOUT_VERSION = 1
@@ -81,9 +81,18 @@ def check_local_inputs(run: RunConfig) -> None:
         _require_file(f"tokenizer.{key}", path, "Check the path")
 
 
+def local_inputs(run: RunConfig) -> list[Path]:
+    """The user's own files that a run reads."""
+    source, prefix = run.data.source, run.data.prefix
+    named = [*_tokenizer_files(run.tokenizer).values()]
+    named += [f"{prefix}{extension}" for extension in (".bin", ".idx") if prefix]
+    corpus = sources.local_files(source) if source and not sources.is_remote(source) else []
+    return [*(Path(name).expanduser() for name in named), *corpus]
+
+
 def _require_file(key: str, path: str, remedy: str) -> None:
     if not Path(path).expanduser().is_file():
-        raise UserError(
+        raise MissingInput(
             f"{key}: there is no file {path}. {remedy}{sources.relative_to_hint(path)}."
         )
 

@@ -1,13 +1,12 @@
 """One trainer to a folder. The kernel holds the lock, so it ends with its process."""
 
-import errno
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from snakelm.config import RunFolder
 from snakelm.console import warn
 from snakelm.errors import UserError
+from snakelm.files import lock_file
 
 
 @contextmanager
@@ -15,16 +14,10 @@ def try_lock(folder: RunFolder) -> Iterator[bool]:
     """Yield whether this process may write to the folder until the block ends."""
     folder.root.mkdir(parents=True, exist_ok=True)
     with (folder.root / ".trainer.lock").open("a") as file:
-        locked = True
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            locked = False
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
+        locked = lock_file(file)
+        if locked is None:
             warn(f"the file system of {folder.root} has no locks: start only one trainer on it")
-        yield locked
+        yield locked is not False
 
 
 def folder_in_use(folder: RunFolder) -> UserError:

@@ -8,6 +8,7 @@ from typing import Any
 
 from snakelm.config import RunConfig, RunFolder, dump_run, load_run
 from snakelm.config.section import suggest
+from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
 from snakelm.console import warn
 from snakelm.data.store import DataStore, check_local_inputs
 from snakelm.errors import UserError
@@ -20,10 +21,13 @@ RUN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 
 
 class Runs:
-    """A run is read and checked when first asked for, so one bad file holds up no other run."""
+    """A run is read and checked when first asked for, so one bad file holds up no other run.
 
-    def __init__(self, store: DataStore) -> None:
-        self.store = store
+    With `resolved`, the copies that `write_config` made are read instead.
+    """
+
+    def __init__(self, store: DataStore, resolved: bool = False) -> None:
+        self.store, self.resolved = store, resolved
         self.asked_for: dict[str, RunConfig] = {}
 
     def __getitem__(self, name: str) -> RunConfig:
@@ -32,6 +36,8 @@ class Runs:
         return self.asked_for[name]
 
     def _load(self, name: str) -> RunConfig:
+        if self.resolved:
+            return load_run(run_folder(name).config)
         file = run_file(name)
         if not file.exists():
             raise UserError(f"there is no run file {file}. {suggest(name, run_names())}")
@@ -67,9 +73,9 @@ class Runs:
 
     def _candidates(self) -> Iterator[tuple[str, RunConfig]]:
         yield from list(self.asked_for.items())
-        for name in run_names():
+        for name in begun_runs() if self.resolved else run_names():
             with suppress(UserError):
-                yield name, load_run(run_file(name))
+                yield name, load_run(run_folder(name).config if self.resolved else run_file(name))
 
     def settings(self, name: str, step: str) -> dict[str, Any]:
         """The settings whose change makes `step` run again. The layout is not among them."""
@@ -88,6 +94,29 @@ class Runs:
 
 def run_names() -> list[str]:
     return sorted(path.stem for path in RUN_FILES.glob("*.yaml"))
+
+
+def begun_runs() -> list[str]:
+    return sorted(path.parent.name for path in RESULTS.glob("*/config.yaml"))
+
+
+def link_results(site: SiteConfig) -> None:
+    """Targets are always under results/. Where the site keeps them elsewhere, that is a link."""
+    target = expand_path(site.folders.results)
+    if target.resolve() == RESULTS.resolve():
+        return
+    if RESULTS.is_symlink() or (RESULTS.exists() and any(RESULTS.iterdir())):
+        raise UserError(
+            f"{SITE_FILE}: folders.results is {target}, but the results are in "
+            f"{RESULTS.resolve()}. Move them there and remove {RESULTS}, or change the key."
+        )
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"{SITE_FILE}: folders.results: {error}") from None
+    with suppress(FileNotFoundError):
+        RESULTS.rmdir()
+    RESULTS.symlink_to(target.absolute())
 
 
 def run_file(name: str) -> Path:

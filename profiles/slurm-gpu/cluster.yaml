@@ -1,0 +1,2 @@
+runs: null # the recipes in config/config.yaml
+cluster: {gres: gpu}

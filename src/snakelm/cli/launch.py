@@ -1,0 +1,12 @@
+"""`snakelm launch`: what the workflow's rules call."""
+
+from pathlib import Path
+
+import typer
+
+
+def launch(place: str, step: str, run: str, log: Path) -> None:
+    """Make one attempt at a step of a run, in the site's runtime."""
+    from snakelm.workflow.launch import Attempt
+
+    raise typer.Exit(Attempt(step, run).run(place, log))

@@ -1,0 +1,191 @@
+"""What a step asks Slurm for. It follows from the run's layout and the site's nodes."""
+
+import math
+import shlex
+from dataclasses import dataclass
+
+from snakelm.cluster.slurm import Nodes, list_nodes, slurm
+from snakelm.config import RunConfig
+from snakelm.config.nodes import NodeClass
+from snakelm.config.section import suggest
+from snakelm.config.site import SITE_FILE, SiteConfig
+from snakelm.errors import UserError
+from snakelm.models import architecture_of
+
+DEVICE_STEPS = ("doctor", "pretrain", "gemm_profile", "inference")
+SUBMITTED_STEPS = ("decompress", "preprocess", "convert", *DEVICE_STEPS)
+
+_CPUS_PER_TASK = 8
+_LIMIT_MINUTES = 24 * 60
+_BASE_MEMORY_GB = 6  # Python, PyTorch and a device's runtime
+_USABLE_MEMORY = 0.9  # of a node's: sites hold some back
+_ASSUMED_VOCABULARY = 65536  # until the tokenizer is there
+_DOCTOR_NODES = 2
+
+
+@dataclass(frozen=True)
+class Request:
+    class_name: str
+    partition: str | None
+    account: str | None
+    qos: str | None
+    nodes: int
+    tasks_per_node: int
+    gres: str | None  # on each node
+    cpus_per_task: int
+    memory_mb: int  # on each node
+    minutes: int
+    exclusive: bool
+    exclude: tuple[str, ...]
+
+    def resources(self) -> dict[str, str | int | None]:
+        """As Snakemake's Slurm executor takes them."""
+        return {
+            "slurm_partition": self.partition,
+            "qos": self.qos,
+            "nodes": self.nodes,
+            "tasks": self.nodes * self.tasks_per_node,
+            "gres": self.gres,
+            "cpus_per_task": self.cpus_per_task,
+            "mem_mb": self.memory_mb,
+            "runtime": self.minutes,
+            "slurm_account": self.account,
+            "slurm_extra": shlex.join(self._other_options()),
+        }
+
+    def _other_options(self) -> list[str]:
+        return [
+            f"--ntasks-per-node={self.tasks_per_node}",
+            "--requeue",
+            "--open-mode=append",
+            *(["--exclusive"] if self.exclusive else []),
+            *([f"--exclude={','.join(self.exclude)}"] if self.exclude else []),
+        ]
+
+    def check(self, purpose: str) -> None:
+        """Ask Slurm whether it would take this, without queueing anything."""
+        known = {nodes.partition for nodes in list_nodes()}
+        for name in self.partition.split(",") if self.partition and known else ():
+            if name not in known:
+                raise UserError(
+                    f"{SITE_FILE}: Slurm has no partition {name}. {suggest(name, known)}"
+                )
+        values = {
+            "partition": self.partition,
+            "account": self.account,
+            "qos": self.qos,
+            "nodes": self.nodes,
+            "gres": self.gres,
+            "cpus-per-task": self.cpus_per_task,
+            "mem": self.memory_mb,
+            "time": self.minutes,
+        }
+        options = [f"--{key}={value}" for key, value in values.items() if value]
+        options += self._other_options()
+        try:
+            slurm("sbatch", "--test-only", *options, "--wrap=true")
+        except UserError as refusal:
+            raise UserError(
+                f"Slurm would refuse {purpose}: {refusal}\nIt was asked for {' '.join(options)}\n"
+                f"Change the run's layout, or nodes.{self.class_name} in {SITE_FILE}. "
+                "Nothing was queued."
+            ) from None
+
+
+RESOURCES = tuple(Request("", None, None, None, 0, 0, None, 0, 0, 0, False, ()).resources())
+
+
+def class_name_for(step: str, name: str, site: SiteConfig) -> str:
+    if step not in DEVICE_STEPS:
+        return site.placement.cpu_steps
+    return site.placement.runs.get(name, site.placement.device_steps)
+
+
+def request_for(step: str, name: str, run: RunConfig, site: SiteConfig, gres: str) -> Request:
+    """For a step of the run called `name`. `gres` is what the profile calls a device."""
+    class_name = class_name_for(step, name, site)
+    kind = site.nodes[class_name]
+    partition = kind.partition or site.partition
+    gres = kind.gres or gres
+    has_devices = step in DEVICE_STEPS and kind.count > 0
+    nodes, tasks = _spread(step, name, run, class_name, kind)
+
+    offered = _offered(partition, gres if has_devices else None)
+    sharers = kind.count if has_devices else tasks
+    cpus = min([_CPUS_PER_TASK, *(max(1, each.cpus // sharers) for each in offered)])
+    memory_mb = min(
+        [
+            1024 * _memory_gb_per_task(step, run),
+            *(_USABLE_MEMORY * each.memory_mb / sharers for each in offered),
+        ]
+    )
+    limit = min([_LIMIT_MINUTES, *(each.limit_minutes for each in offered)])
+    if kind.memory_gb_per_task:
+        memory_mb = 1024 * kind.memory_gb_per_task
+    return Request(
+        class_name=class_name,
+        partition=partition,
+        account=kind.account or site.account,
+        qos=kind.qos or site.qos,
+        nodes=nodes,
+        tasks_per_node=tasks,
+        gres=f"{gres}:{tasks}" if has_devices else None,
+        cpus_per_task=1 if step == "decompress" else kind.cpus_per_task or cpus,
+        memory_mb=math.ceil(tasks * memory_mb),
+        minutes=math.ceil(min(kind.time_limit_minutes or limit, _enough_minutes(step, run))),
+        # A step that leaves devices free leaves them to others.
+        exclusive=kind.exclusive and tasks >= kind.count,
+        exclude=tuple(kind.exclude),
+    )
+
+
+def _spread(
+    step: str, name: str, run: RunConfig, class_name: str, kind: NodeClass
+) -> tuple[int, int]:
+    """Nodes, and tasks on each: as few nodes as hold equal numbers of whole tensor groups."""
+    if step in ("pretrain", "doctor"):
+        key, ranks, tensor = "parallel", run.parallel.ranks, run.parallel.tensor
+    elif step == "inference":
+        key, tensor = "inference", run.inference.tensor
+        ranks = tensor * run.inference.pipeline
+    else:
+        return 1, 1
+    room = kind.count or ranks  # without devices, one node takes them all
+    if tensor > room:
+        raise UserError(
+            f"run {name}: {key}.tensor ({tensor}) must fit in one node, but nodes.{class_name} in "
+            f"{SITE_FILE} has {room} devices. Lower it, or name another class in placement.runs."
+        )
+    tasks = max(n for n in range(tensor, room + 1, tensor) if ranks % n == 0)
+    return min(ranks // tasks, _DOCTOR_NODES if step == "doctor" else ranks), tasks
+
+
+def _offered(partition: str | None, gres: str | None) -> list[Nodes]:
+    return [
+        nodes
+        for nodes in list_nodes()
+        if (nodes.partition in partition.split(",") if partition else nodes.is_default)
+        and (gres is None or f"{gres}:" in nodes.gres)
+    ]
+
+
+def _weights_gb(run: RunConfig) -> float:
+    """In fp32."""
+    vocab_size = run.model.vocab_size or _ASSUMED_VOCABULARY
+    return (
+        4e-9 * architecture_of(run.model.model_copy(update={"vocab_size": vocab_size})).parameters
+    )
+
+
+def _memory_gb_per_task(step: str, run: RunConfig) -> float:
+    if step == "pretrain":  # a save copies the rank's weights and both moments to the host
+        return _BASE_MEMORY_GB + 3 * _weights_gb(run) / run.parallel.ranks
+    # The others hold a few tensors at a time, and none is larger than a layer.
+    return _BASE_MEMORY_GB + 2 * _weights_gb(run) / run.model.layers
+
+
+def _enough_minutes(step: str, run: RunConfig) -> float:
+    """Slurm starts a short job sooner. This allows for storage as slow as 20 MB/s."""
+    if step in ("decompress", "preprocess", "pretrain"):
+        return math.inf
+    return 15 if step == "doctor" else 30 + 2 * _weights_gb(run)

@@ -1,0 +1,108 @@
+"""Questions to Slurm, in forms that its old releases answer too."""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from snakelm.errors import UserError
+
+_TIMEOUT_SECONDS = 120
+
+
+def slurm(*command: str) -> str:
+    """The output of one of Slurm's commands. A refusal is raised in Slurm's own words."""
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except FileNotFoundError:
+        raise UserError(
+            f"there is no {command[0]} here. Use a Slurm profile on a cluster's login node."
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise UserError(f"{command[0]} got no answer in {_TIMEOUT_SECONDS} seconds") from None
+    if done.returncode:
+        raise UserError(done.stderr.strip() or f"{command[0]} failed")
+    return done.stdout
+
+
+def has_slurm() -> bool:
+    return shutil.which("squeue") is not None
+
+
+def seconds_of(duration: str) -> float:
+    """Of Slurm's [DAYS-][HOURS:]MINUTES:SECONDS. Its words, such as UNLIMITED, mean no end."""
+    if not duration[:1].isdigit():
+        return math.inf
+    parts = map(int, reversed(re.split("[-:]", duration)))
+    return sum(part * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Nodes of one make in one partition."""
+
+    partition: str
+    is_default: bool
+    limit_minutes: float
+    cpus: int
+    memory_mb: int
+    gres: str
+
+
+@cache
+def list_nodes() -> list[Nodes]:
+    """Empty where there is no Slurm, so that a dry run works on any machine."""
+    if not has_slurm():
+        return []
+    try:
+        table = slurm("sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%c|%m|%G")
+    except UserError:  # if it matters, sbatch will say the same
+        return []
+    rows = (line.split("|") for line in table.splitlines())
+    return [
+        Nodes(name.rstrip("*"), "*" in name, seconds_of(limit) / 60, int(cpus), int(memory), gres)
+        for name, limit, cpus, memory, gres in rows
+        if cpus.isdigit() and memory.isdigit()
+    ]
+
+
+@dataclass(frozen=True)
+class LiveJob:
+    id: str
+    state: str
+    place: str  # its nodes, or why it has none yet
+
+    def __str__(self) -> str:
+        return f"{self.id} {self.state} {self.place}".strip()
+
+
+def job_label(step: str, wildcard: str) -> str:
+    """The comment that Snakemake's executor gives a job."""
+    return f"rule_{step}_wildcards_{wildcard}"
+
+
+def live_jobs() -> dict[str, LiveJob]:
+    """The user's waiting and running jobs from this working folder, by label."""
+    table = slurm("squeue", "--all", f"--user={os.getuid()}", "-h", "--format=%i|%T|%R|%k|%Z")
+    rows = (line.split("|", 4) for line in table.splitlines() if line.count("|") >= 4)
+    return {
+        label: LiveJob(job, state, place)
+        for job, state, place, label, folder in rows
+        if Path(folder).resolve() == Path.cwd()
+    }
+
+
+def show(kind: str, name: str) -> dict[str, str]:
+    """The fields of a job or a node. Of a name that appears twice, as in a path, the first."""
+    fields = re.findall(r"(\S+?)=(\S*)", slurm("scontrol", "--oneliner", "show", kind, name))
+    return dict(reversed(fields))

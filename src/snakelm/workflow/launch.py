@@ -1,0 +1,130 @@
+"""One attempt at a step, in the site's runtime: here, or on all tasks of a Slurm job."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from snakelm.checkpoint.manifest import list_checkpoints
+from snakelm.cluster.allocation import Allocation
+from snakelm.cluster.request import DEVICE_STEPS, class_name_for
+from snakelm.config import load_run
+from snakelm.config.site import load_site
+from snakelm.data.store import local_inputs
+from snakelm.errors import UserError
+from snakelm.launch.ranks import DEVICE_VARIABLE, host_name
+from snakelm.launch.stop import DEADLINE_VARIABLE
+from snakelm.runtime import Runtime
+from snakelm.workflow.logged import StepOutput, pass_on_signals
+from snakelm.workflow.runs import RESULTS, run_folder
+
+_LAST_CALL_SECONDS = 5  # before the time limit, after which a job cannot requeue itself
+_REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
+
+
+class Attempt:
+    def __init__(self, step: str, name: str) -> None:
+        self.step, self.name = step, name
+        self.folder, self.site = run_folder(name), load_site()
+        data = str(self.site.data_folder)
+        self.arguments = ["step", step, str(self.folder.config), f"--data-dir={data}"]
+
+    def run(self, place: str, log: Path) -> int:
+        """`place` is workstation, submit-host or job. Returns the exit status."""
+        with StepOutput(self.folder.log(self.step), log) as output:
+            try:
+                status = self._in_job(output) if place == "job" else self._here(output, place)
+            except UserError as error:
+                output.say(f"error: {error}")
+                return 1
+        return status if status >= 0 else 128 - status
+
+    def _here(self, output: StepOutput, place: str) -> int:
+        self._announce(output, host_name())
+        on_host = [sys.executable, "-m", "snakelm", *self.arguments]
+        command = on_host if place == "submit-host" else self._in_runtime({})
+        process = output.start(command, self.site.variables())
+        pass_on_signals(process, {number: number for number in (signal.SIGTERM, signal.SIGUSR1)})
+        return process.wait()
+
+    def _in_job(self, output: StepOutput) -> int:
+        job, site = Allocation.current(), self.site
+        kind = site.nodes[class_name_for(self.step, self.name, site)]
+        self._announce(output, job)
+        variables = {"OMP_NUM_THREADS": str(job.cpus_per_task)}
+        if math.isfinite(job.end):
+            variables[DEADLINE_VARIABLE] = str(job.deadline(site.stop_margin_minutes))
+        if job.nodes > 1:
+            variables["MASTER_ADDR"] = job.first_address()
+        if self.step in DEVICE_STEPS and kind.count:
+            variables[DEVICE_VARIABLE] = kind.device or "accelerator"
+
+        saved_before = self._saved_step()
+        command = [*job.srun(kind.numa_nodes), *self._in_runtime(variables)]
+        process = output.start(command, {"SLURM_RESTART_COUNT": str(job.attempt - 1)})
+        # srun answers SIGTERM by killing its tasks.
+        pass_on_signals(process, dict.fromkeys((signal.SIGTERM, signal.SIGUSR1), signal.SIGUSR1))
+        if self.step != "pretrain":
+            return process.wait()
+        try:
+            left = job.end - _LAST_CALL_SECONDS - time.time()
+            if process.wait(left if math.isfinite(left) else None) == 0:
+                return 0
+            output.drain()
+        except subprocess.TimeoutExpired:
+            output.say("The time limit came before the last save. Raise stop_margin_minutes.")
+        self._go_on_later(output, job, saved_before)
+        return process.wait()
+
+    def _go_on_later(self, output: StepOutput, job: Allocation, saved_before: int) -> None:
+        """Whatever ended this attempt, only a new checkpoint earns another."""
+        if not job.is_running():
+            return
+        if (saved := self._saved_step()) <= saved_before:
+            output.say("This attempt saved no new checkpoint, so the job is not queued again.")
+            return
+        output.say(f"Queueing job {job.id} again, to go on after step {saved}.")
+        job.requeue()
+        ended = []
+        signal.signal(signal.SIGTERM, lambda *_: ended.append(True))
+        give_up = time.monotonic() + _REQUEUE_SECONDS
+        while not ended and time.monotonic() < give_up:
+            time.sleep(0.1)
+
+    def _saved_step(self) -> int:
+        return max(list_checkpoints(self.folder.checkpoints), default=0)
+
+    def _announce(self, output: StepOutput, where: object) -> None:
+        output.say(f"--- {datetime.now():%Y-%m-%d %H:%M:%S} {self.step} of {self.name}: {where}")
+
+    def _in_runtime(self, variables: dict[str, str]) -> list[str]:
+        return Runtime(self.site).command(
+            self.arguments,
+            devices=self.step in DEVICE_STEPS,
+            visible=list(self._visible()),
+            variables=variables,
+        )
+
+    def _visible(self) -> Iterator[Path]:
+        self.site.data_folder.mkdir(parents=True, exist_ok=True)
+        yield from (Path.cwd(), RESULTS, self.folder.root, self.site.data_folder)
+        yield from local_inputs(load_run(self.folder.config))
+
+
+def exec_in_runtime(arguments: list[str]) -> None:
+    """Become a snakelm command in the site's runtime. Arguments that name paths are visible."""
+    site = load_site()
+    runtime = Runtime(site)
+    runtime.check()
+    runtime.prepare()
+    named = [Path(argument.rpartition("=")[2]) for argument in arguments]
+    paths = [Path.cwd(), RESULTS, site.data_folder, *named]
+    paths += [path.parent for path in named if len(path.parts) > 2 and not os.path.lexists(path)]
+    visible = [path for path in paths if os.path.lexists(path)]
+    command = runtime.command(arguments, devices=True, visible=visible, variables={})
+    os.execvp(command[0], command)

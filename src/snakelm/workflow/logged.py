@@ -1,0 +1,66 @@
+"""Running a step's command with its output kept."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO
+
+from snakelm.console import say
+from snakelm.files import lock_file
+
+_DRAIN_SECONDS = 5  # a stray grandchild may hold the pipe open for ever
+
+
+class StepOutput(ExitStack):
+    """Goes to standard error, to the log of all attempts, and to the log of this one."""
+
+    def __init__(self, history: Path, latest: Path) -> None:
+        super().__init__()
+        for path in (history, latest):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        kept = self.enter_context(history.open("ab", buffering=0))
+        if lock_file(kept) is False:  # a step outlives a Snakemake that is killed
+            say(f"Waiting for an earlier attempt that is still running. Its log is {history}.")
+            lock_file(kept, wait=True)
+        own = self.enter_context(latest.open("wb", buffering=0))
+        self._targets = [sys.stderr.fileno(), kept.fileno(), own.fileno()]
+
+    def say(self, message: str) -> None:
+        self._write(f"{message}\n".encode())
+
+    def _write(self, block: bytes) -> None:
+        for target in self._targets:
+            with suppress(OSError):  # neither a closed terminal nor a full disk may stop the step
+                os.write(target, block)
+
+    def start(self, command: Sequence[str], variables: Mapping[str, str]) -> subprocess.Popen:
+        process = subprocess.Popen(
+            command,
+            env={**os.environ, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+        )
+        self._copier = threading.Thread(target=self._copy, args=[process.stdout], daemon=True)
+        self._copier.start()
+        self.callback(self.drain)
+        return process
+
+    def drain(self) -> None:
+        self._copier.join(_DRAIN_SECONDS)
+
+    def _copy(self, stream: IO[bytes]) -> None:
+        while block := stream.read(1 << 16):
+            self._write(block)
+
+
+def pass_on_signals(process: subprocess.Popen, translated: Mapping[int, int]) -> None:
+    for received, sent in translated.items():
+        signal.signal(received, lambda *_, sent=sent: process.send_signal(sent))
+    signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the step as well

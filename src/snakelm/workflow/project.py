@@ -1,0 +1,133 @@
+"""The working folder as one Snakemake process sees it, and the work around the jobs."""
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from snakelm.cluster.adoption import intercept_sbatch
+from snakelm.cluster.allocation import CONFIGURATION_VARIABLE
+from snakelm.cluster.request import SUBMITTED_STEPS, Request, request_for
+from snakelm.cluster.slurm import live_jobs
+from snakelm.config import load_run
+from snakelm.config.project import ProjectConfig
+from snakelm.config.section import validate
+from snakelm.config.site import load_site
+from snakelm.console import say, warn
+from snakelm.data.store import DataStore
+from snakelm.errors import MissingInput, UserError
+from snakelm.report.summary import summarise
+from snakelm.runtime import Runtime
+from snakelm.tracking.forward import Forwarder
+from snakelm.workflow.presence import SBATCH_FOLDER, Presence
+from snakelm.workflow.runs import Runs, link_results, run_file, run_folder
+from snakelm.workflow.status import jobs_of, submitted_jobs
+
+
+class Project:
+    """`is_main` is false where Snakemake reads the workflow again, inside a job."""
+
+    def __init__(self, config: Mapping[str, Any], is_main: bool) -> None:
+        self.config = validate(ProjectConfig, config, "config/config.yaml or --config")
+        self.site, self.is_main = load_site(), is_main
+        self.store, self.runtime = DataStore(self.site.data_folder), Runtime(self.site)
+        self.runs = Runs(self.store, resolved=not is_main)
+        self._forwarder: Forwarder | None = None
+        self._listed: list[str] | None = None
+        if is_main:
+            link_results(self.site)
+            self._presence = Presence()
+
+    @property
+    def place(self) -> str:
+        """Where the steps run that this process starts."""
+        if self.config.cluster is None:
+            return "workstation"
+        return "submit-host" if self.is_main else "job"
+
+    def listed_runs(self) -> list[str]:
+        """What `all` builds."""
+        if self._listed is None:
+            asked = self.config.runs
+            self._listed = list(
+                filter(self._can_run, self.config.recipes if asked is None else asked)
+            )
+        return self._listed
+
+    def _can_run(self, name: str) -> bool:
+        try:
+            self.runs[name]
+        except MissingInput as error:
+            if self.config.runs is not None:
+                raise
+            warn(f"{name} is left out until its files are there. {error}")
+            return False
+        return True
+
+    def request(self, step: str, name: str) -> Request:
+        assert self.config.cluster is not None
+        return request_for(step, name, self.runs[name], self.site, self.config.cluster.gres)
+
+    def prerequisites(self, step: str, name: str, output: Path) -> list[Path]:
+        """The missing image or check-up that a step waits for.
+
+        They are no inputs of a finished step, which a new image would otherwise put out of date.
+        """
+        if output.exists() or not self.is_main:
+            return []
+        is_submitted = self.place == "submit-host" and step in SUBMITTED_STEPS
+        needed = self.runtime.prerequisites() if is_submitted or self.place == "workstation" else []
+        if is_submitted and step == "pretrain":
+            is_large = self.request(step, name).nodes >= self.site.doctor_from_nodes
+            needed = [*needed, *[run_folder(name).doctor] * is_large]
+        return [path for path in needed if not path.exists()]
+
+    def start(self, steps: Collection[tuple[str, str]], outputs: Collection[str]) -> None:
+        """Check and prepare for `steps`, each with its run's name. The jobs will make `outputs`."""
+        self.runtime.check()
+        live = self._live_steps({name for _, name in steps})
+        if self.config.cluster:
+            submitted = [job for job in steps if job[0] in SUBMITTED_STEPS and job not in live]
+            for request, (step, name) in {self.request(*job): job for job in submitted}.items():
+                request.check(f"{step} of {name}")
+            intercept_sbatch(SBATCH_FOLDER)
+            os.environ[CONFIGURATION_VARIABLE] = os.environ.get("SLURM_CONF", "")
+        if not any(str(path) in outputs for path in self.runtime.prerequisites()):
+            self.runtime.prepare()  # for a finished step that runs again
+        for name in {name for _, name in steps}:
+            self.runs.write_config(name)
+
+        shared = {run_folder(n): self.store.events(run) for n, run in self.runs.asked_for.items()}
+        tracking = self.config.tracking
+        self._forwarder = Forwarder(shared, tracking.experiment, tracking.uri)
+        self._forwarder.start()
+        self._presence.mark_started()
+
+    def _live_steps(self, names: Collection[str]) -> set[tuple[str, str]]:
+        """Those that an earlier workflow left in the queue. They go on as they were submitted."""
+        jobs, live = live_jobs() if self.config.cluster else submitted_jobs(), set()
+        for name in names:
+            run, resolved = self.runs[name], run_folder(name).config
+            for step, job in jobs_of(name, run, self.store, jobs):
+                remedy = f"Wait for it, or end it with `scancel {job.id}`."
+                if not self.config.cluster:
+                    raise UserError(
+                        f"{step} of {name} is Slurm job {job}. {remedy} Or add --profile."
+                    )
+                unused = set() if step in ("gemm_profile", "inference") else {"inference"}
+                then = load_run(resolved) if resolved.exists() else run
+                if then.model_dump(exclude=unused) != run.model_dump(exclude=unused):
+                    raise UserError(
+                        f"{run_file(name)} has changed since job {job.id} was queued for {step}. "
+                        f"{remedy} Training goes on from its last checkpoint."
+                    )
+                say(f"{step} of {name} is already job {job}. Following it.")
+                live.add((step, name))
+        return live
+
+    def stop(self, succeeded: bool) -> None:
+        if self._forwarder:
+            self._forwarder.stop()
+        for folder in map(run_folder, self.runs.asked_for):
+            if succeeded and folder.metrics.exists():
+                print(f"\n{summarise(folder)}\n", flush=True)

@@ -1,0 +1,92 @@
+"""Where each run stands, from its files and from Slurm."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from snakelm.checkpoint.manifest import list_checkpoints
+from snakelm.cluster.slurm import LiveJob, has_slurm, job_label, live_jobs
+from snakelm.config import RunConfig, RunFolder, load_run
+from snakelm.config.paths import STEPS
+from snakelm.data.store import DataStore
+from snakelm.files import lock_file
+from snakelm.tracking.events import read_events
+from snakelm.workflow.presence import SBATCH_FOLDER
+from snakelm.workflow.runs import run_folder
+
+_ALL_STEPS = ("tokenizer", "doctor", *STEPS)
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    run: str
+    state: str
+    job: str | None
+    step: int
+    steps: int
+    loss: float | None
+    checkpoint: str | None
+    log: str | None
+
+    def __str__(self) -> str:
+        loss = "" if self.loss is None else f", loss {self.loss:.4f}"
+        rows = {
+            "Job": self.job,
+            "Step": f"{self.step:,} of {self.steps:,}{loss}",
+            "Checkpoint": self.checkpoint,
+            "Log": self.log,
+        }
+        lines = [f"  {label:12}{text}" for label, text in rows.items() if text]
+        return "\n".join([f"{self.run}: {self.state}", *lines])
+
+
+def submitted_jobs() -> dict[str, LiveJob]:
+    """A folder that has never used Slurm does not ask it."""
+    return live_jobs() if SBATCH_FOLDER.exists() and has_slurm() else {}
+
+
+def jobs_of(
+    name: str, run: RunConfig, store: DataStore, jobs: Mapping[str, LiveJob]
+) -> Iterator[tuple[str, LiveJob]]:
+    """The run's steps that have a job, those that it shares with other runs included."""
+    keys = {step: path.parent.name for step, path in store.events(run).items()}
+    for step in _ALL_STEPS:
+        if job := jobs.get(job_label(step, keys.get(step, name))):
+            yield step, job
+
+
+def status_of(name: str, store: DataStore, jobs: Mapping[str, LiveJob]) -> RunStatus:
+    folder = run_folder(name)
+    run = load_run(folder.config)
+    logged = [step for step in _ALL_STEPS if folder.log(step).exists()]
+    step = max(logged, key=lambda step: folder.log(step).stat().st_mtime, default=None)
+    step, job = next(jobs_of(name, run, store, jobs), (step, None))
+    if job:
+        state = f"{'queued for' if job.state == 'PENDING' else 'running'} {step}"
+    else:
+        state = _state_without_a_job(folder, step)
+    taken = [e for e in read_events(folder.events("pretrain")) if e["event"] == "step"]
+    checkpoints = list(list_checkpoints(folder.checkpoints).values())
+    return RunStatus(
+        run=name,
+        state=state,
+        job=str(job) if job else None,
+        step=taken[-1]["step"] if taken else 0,
+        steps=run.train.steps,
+        loss=taken[-1]["loss"] if taken else None,
+        checkpoint=str(checkpoints[-1]) if checkpoints else None,
+        log=str(folder.log(step)) if step else None,
+    )
+
+
+def _state_without_a_job(folder: RunFolder, step: str | None) -> str:
+    if step is None:
+        return "complete" if folder.metrics.exists() else "not begun"
+    with folder.log(step).open("ab") as log:
+        if lock_file(log) is False:
+            return f"running {step}"
+    if step == "report" and folder.metrics.exists():
+        return "complete"
+    last = (read_events(folder.events(step)) or [{}])[-1]
+    if last.get("status") == "failed":
+        return f"{step} failed: {last['error'].splitlines()[0]}"
+    return f"idle after {step}" if last.get("status") == "finished" else f"stopped in {step}"

@@ -1,0 +1,125 @@
+"""Time limits, requeues, kills and failures, on a real Slurm."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from helpers import wait_until
+from tiny import assert_identical, events, saved_steps
+
+from snakelm.config import dump_run
+
+pytestmark = pytest.mark.cluster
+PROFILE = ("--profile", "slurm-dcu")
+STEPS = 400
+SETTINGS = {"model": {"dropout": 0.1}, "train": {"steps": STEPS, "save_every": 5}}
+
+
+class Run:
+    """A tiny run whose steps and saves are slow until `hurry` is called."""
+
+    def __init__(self, folder, lab, tiny, name, **sections):
+        self.folder, self.lab, self.name = folder, lab, name
+        self.out = folder.root / "results" / name
+        self.out.mkdir(parents=True)
+        (self.out / "slow").touch()
+        settings = SETTINGS | {"inference": {"prompts": ["a"], "max_new_tokens": 2}} | sections
+        (folder.root / f"config/runs/{name}.yaml").write_text(dump_run(tiny.run(**settings)))
+
+    def jobs(self):
+        label = f"rule_pretrain_wildcards_{self.name}"
+        return [job for job in self.lab.jobs(self.folder) if job["Comment"] == label]
+
+    def wait_for_steps(self, count):
+        wait_until(lambda: len(events(self.out, "step")) >= count, period=0.2)
+
+    def attempts(self):
+        return len(events(self.out, "start"))
+
+    def hurry(self):
+        (self.out / "slow").unlink()
+
+    def log(self):
+        return (self.out / "logs/pretrain.log").read_text()
+
+
+def slow_site(folder, **site):
+    variables = {"PYTHONPATH": str(Path(__file__).with_name("slowed"))}
+    nodes = {"count": 4, "memory_gb_per_task": 2}
+    classes = {"cpu": {}, "default": nodes, "brief": nodes | {"time_limit_minutes": 1}}
+    folder.write("config/site.yaml", {"runtime": {"variables": variables}, "nodes": classes} | site)
+
+
+def workflows(folder):
+    return json.loads(folder.snakelm("status", "--json"))["workflows"]
+
+
+def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab, tiny, tmp_path):
+    from mlflow import MlflowClient
+
+    slow_site(folder, placement={"runs": {"limited": "brief"}}, stop_margin_minutes=0.5)
+    runs = [Run(folder, lab, tiny, name) for name in ("limited", "requeued", "orphaned")]
+    limited, requeued, orphaned = runs
+    targets = [f"results/{run.name}/trained.json" for run in runs]
+    targets.append("results/orphaned/metrics.json")
+    folder.snakelm("run", "--detach", *PROFILE, *targets)
+
+    orphaned.wait_for_steps(8)
+    (workflow,) = workflows(folder)
+    os.kill(int(workflow.split()[0]), signal.SIGKILL)
+    status = folder.snakelm("status", "orphaned")
+    assert f"{orphaned.jobs()[0]['JobId']} RUNNING dcu" in status
+    assert "results/orphaned/logs/pretrain.log" in status
+    assert "No workflow is running" in status
+    assert "Or add --profile" in folder.snakemake(*targets, status=1)
+    folder.edit("config/runs/orphaned.yaml", f"steps: {STEPS}", "steps: 999")
+    assert "has changed since job" in folder.snakemake(*PROFILE, *targets, status=1)
+    folder.edit("config/runs/orphaned.yaml", "steps: 999", f"steps: {STEPS}")
+    assert folder.snakelm("run", "--detach", *PROFILE, *targets).count("Following it") == 3
+
+    wait_until(lambda: saved_steps(requeued.out))
+    lab.run("scontrol", "requeue", requeued.jobs()[0]["JobId"])
+    folder.snakelm("exec", "convert", "results/orphaned", "early", "--to", "hf")
+    assert (folder.root / "early/model.safetensors").exists()
+    orphaned.hurry()
+    wait_until(lambda: requeued.attempts() == 2, period=0.2)
+    requeued.hurry()
+    wait_until(lambda: limited.attempts() == 3, seconds=300, period=0.2)
+    limited.hurry()
+    wait_until(lambda: not workflows(folder), seconds=600, period=3)
+
+    assert folder.read_json("results/orphaned/metrics.json")["train"]["steps"] == STEPS
+    assert orphaned.attempts() == 1
+    assert limited.log().count("and stopped. Run again") >= 2
+    assert "attempt 3" in limited.log()
+    assert "Nothing to be done" in folder.snakemake(*PROFILE, *targets)
+    unbroken = tmp_path / "unbroken"
+    one_thread = folder.environment | {"OMP_NUM_THREADS": orphaned.jobs()[0]["CPUs/Task"]}
+    folder.environment = one_thread
+    folder.snakelm(*tiny.arguments(unbroken, **SETTINGS))
+    client = MlflowClient(f"sqlite:///{folder.root}/mlflow.db")
+    stored = client.search_runs([client.get_experiment_by_name("snakelm").experiment_id])
+    for run in runs:
+        assert [job["JobState"] for job in run.jobs()] == ["COMPLETED"]
+        assert_identical(run.out, unbroken)
+        (parent,) = (each.info.run_id for each in stored if each.info.run_name == run.name)
+        points = client.get_metric_history(parent, "loss")
+        assert sorted(point.step for point in points) == list(range(1, STEPS + 1))
+
+
+def test_neither_a_real_failure_nor_a_cancelled_job_is_queued_again(folder, lab, tiny):
+    slow_site(folder)
+    diverging = Run(folder, lab, tiny, "diverging", train={"lr": 1e9, "divergence_steps": 2})
+    cancelled = Run(folder, lab, tiny, "cancelled")
+    targets = [f"results/{name}/trained.json" for name in ("diverging", "cancelled")]
+    folder.snakelm("run", "--detach", *PROFILE, *targets)
+    wait_until(lambda: saved_steps(cancelled.out))
+    lab.run("scancel", cancelled.jobs()[0]["JobId"])
+    wait_until(lambda: not workflows(folder), period=2)
+
+    states = [(job["JobState"], job["Restarts"]) for job in diverging.jobs() + cancelled.jobs()]
+    assert states == [("FAILED", "0"), ("CANCELLED", "0")]
+    assert "not queued again" in diverging.log()
+    assert "diverging: pretrain failed: training diverged" in folder.snakelm("status")

@@ -1,0 +1,84 @@
+"""What each step asks for, without a Slurm to ask."""
+
+import math
+
+import pytest
+
+from snakelm.cluster import request
+from snakelm.cluster.request import request_for
+from snakelm.cluster.slurm import seconds_of
+from snakelm.config import load_run
+from snakelm.config.paths import shipped_project
+from snakelm.config.section import read_yaml, validate
+from snakelm.config.site import SITE_FILE, SiteConfig
+from snakelm.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def no_slurm(monkeypatch):
+    monkeypatch.setattr(request, "list_nodes", list)
+
+
+def ask(step, *overrides, name="gpt2_13b", default=None, **site):
+    values = read_yaml(shipped_project() / SITE_FILE) | site
+    values["nodes"]["default"] |= default or {}
+    run = load_run(shipped_project() / f"config/runs/{name}.yaml", overrides)
+    return request_for(step, name, run, validate(SiteConfig, values, SITE_FILE), "dcu")
+
+
+@pytest.mark.parametrize(
+    ("step", "nodes", "tasks", "gres"),
+    [
+        ("preprocess", 1, 1, None),
+        ("doctor", 2, 4, "dcu:4"),
+        ("pretrain", 24, 4, "dcu:4"),
+        ("convert", 1, 1, None),
+        ("gemm_profile", 1, 1, "dcu:1"),
+        ("inference", 1, 4, "dcu:4"),
+    ],
+)
+def test_each_step_of_the_13b_run_asks_for_its_own_devices(step, nodes, tasks, gres):
+    asked = ask(step, default={"exclusive": True})
+    assert (asked.nodes, asked.tasks_per_node, asked.gres) == (nodes, tasks, gres)
+    assert asked.exclusive == (tasks == 4)
+
+
+def test_memory_covers_the_copy_that_a_save_makes():
+    asked = ask("pretrain")
+    assert asked.nodes * asked.memory_mb * 2**20 > 157e9 + 96 * 4e9
+    assert ask("inference").minutes < asked.minutes
+
+
+@pytest.mark.parametrize(
+    ("layout", "nodes", "tasks"),
+    [("{data: 2}", 1, 2), ("{data: 6}", 2, 3), ("{data: 3, tensor: 2}", 3, 2)],
+)
+def test_nodes_hold_equal_numbers_of_whole_tensor_groups(layout, nodes, tasks):
+    asked = ask("pretrain", f"parallel={layout}")
+    assert (asked.nodes, asked.tasks_per_node) == (nodes, tasks)
+
+
+def test_a_tensor_group_larger_than_a_node_is_refused_unless_the_run_is_placed_elsewhere():
+    with pytest.raises(UserError, match=r"parallel.tensor \(8\).*nodes.default.*4 devices"):
+        ask("pretrain", "parallel.tensor=8")
+    asked = ask("pretrain", "parallel.tensor=8", placement={"runs": {"gpt2_13b": "large"}})
+    assert (asked.nodes, asked.gres) == (24, "dcu:8")
+
+
+@pytest.mark.parametrize(
+    ("site", "message"),
+    [
+        ({"placement": {"runs": {"a": "lrage"}}}, "Did you mean large"),
+        ({"default": {"exclude": ["a; reboot"]}}, "nodes.default.exclude"),
+        ({"default": {"numa_nodes": [0, 1]}}, "each of the 4 devices"),
+        ({"partiton": "a"}, "Did you mean partition"),
+    ],
+)
+def test_a_mistake_in_the_site_file_is_named(site, message):
+    with pytest.raises(UserError, match=message):
+        ask("pretrain", **site)
+
+
+def test_slurm_durations():
+    durations = ["05:07", "01:00:00", "2-03:00:01", "UNLIMITED", "infinite"]
+    assert list(map(seconds_of, durations)) == [307, 3600, 183601, math.inf, math.inf]

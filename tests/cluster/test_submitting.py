@@ -1,0 +1,72 @@
+"""What reaches a real controller, and what is refused before it does."""
+
+import json
+import os
+import signal
+
+import pytest
+from helpers import SNAKELM, wait_until
+from tiny import assert_equivalent, events
+
+pytestmark = pytest.mark.cluster
+PROFILE = ("--profile", "slurm-dcu")
+
+
+def queue_training(folder, lab, tiny, profile):
+    """The 13B run on a corpus that is ready, so that training is its first job."""
+    run = "config/runs/gpt2_13b.yaml"
+    folder.edit(run, "{dataset: oscar}", f"{{prefix: {tiny.root / 'corpus'}}}")
+    folder.snakelm("run", "--detach", "--profile", profile, "results/gpt2_13b/metrics.json")
+    wait_until(lambda: lab.jobs(folder), period=0.5)
+    status = json.loads(folder.snakelm("status", "--json"))
+    (job,) = lab.jobs(folder)
+    assert status["runs"][0]["job"].startswith(f"{job['JobId']} PENDING")
+    os.kill(int(status["workflows"][0].split()[0]), signal.SIGINT)
+    wait_until(lambda: lab.jobs(folder)[0]["JobState"] == "CANCELLED", period=0.5)
+    return job
+
+
+def test_the_13b_run_asks_for_24_nodes_and_96_ranks(folder, lab, tiny, gpt2_tokenizer):
+    folder.edit("config/site.yaml", "partition: null", "partition: big")
+    folder.edit("config/site.yaml", "doctor_from_nodes: 4", "doctor_from_nodes: 25")
+    folder.edit("config/site.yaml", "# exclusive: true", "exclusive: true")
+    job = queue_training(folder, lab, tiny, "slurm-dcu")
+    assert job["Comment"] == "rule_pretrain_wildcards_gpt2_13b"
+    assert (job["NumNodes"], job["NumTasks"], job["CPUs/Task"]) == ("24-24", "96", "8")
+    assert job["TresPerNode"].endswith("dcu:4")
+    assert (job["TimeLimit"], job["OverSubscribe"]) == ("12:00:00", "NO")
+
+
+def test_the_gpu_profile_checks_two_nodes_before_a_large_run(folder, lab, tiny, gpt2_tokenizer):
+    nodes = {"cpu": {}, "default": {"count": 8, "exclude": ["z[1-3]"]}}
+    folder.write("config/site.yaml", {"partition": "big", "doctor_from_nodes": 2, "nodes": nodes})
+    folder.edit("config/runs/gpt2_13b.yaml", "data: 6", "data: 1")
+    job = queue_training(folder, lab, tiny, "slurm-gpu")
+    assert job["Comment"] == "rule_doctor_wildcards_gpt2_13b"
+    assert (job["NumNodes"], job["NumTasks"], job["ExcNodeList"]) == ("2-2", "16", "z[1-3]")
+    assert job["TresPerNode"].endswith("gpu:8")
+
+
+@pytest.mark.parametrize(
+    ("site", "message"),
+    [
+        ({"partition": "dcuu"}, "Slurm has no partition dcuu. Did you mean dcu?"),
+        ({}, "Slurm would refuse pretrain of gpt2_13b"),
+        ({"nodes": {"cpu": {}, "default": {"count": 2}}}, "parallel.tensor (4) must fit"),
+        ({"partition": "big", "runtime": {"image": "none.sif"}}, "none.sif"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_queued(folder, lab, site, message):
+    folder.write("config/site.yaml", site)
+    output = folder.snakemake(*PROFILE, "results/gpt2_13b/metrics.json", status=1)
+    assert message in output
+    assert "Traceback" not in output
+    assert not lab.jobs(folder)
+
+
+def test_the_trainer_joins_a_bare_srun_across_nodes(lab, tiny, unbroken, out):
+    arguments = tiny.arguments(out, parallel={"data": 2, "tensor": 2, "zero": 1})
+    srun = ["env", "MASTER_ADDR=127.0.0.1", "srun", "-N2", "-n4", "--ntasks-per-node=2"]
+    lab.run(*srun, *SNAKELM, *arguments)
+    assert [(e["tags"]["ranks"], e["tags"]["hosts"]) for e in events(out, "start")] == [(4, 2)]
+    assert_equivalent(out, unbroken)

@@ -1,0 +1,46 @@
+import json
+import os
+import subprocess
+import sys
+
+import yaml
+from helpers import snakelm
+
+
+class Folder:
+    """A working folder, made by `snakelm init`. `python` is how its commands begin."""
+
+    def __init__(self, root, store, python=(sys.executable,), variables=None):
+        self.root, self.python = root, list(python)
+        self.environment = os.environ | {"SNAKELM_DATA_DIR": str(store.root)} | (variables or {})
+        snakelm("init", root)
+
+    def snakemake(self, *arguments, status=0):
+        return self._run("snakemake", arguments, status)
+
+    def snakelm(self, *arguments, status=0):
+        return self._run("snakelm", arguments, status)
+
+    def _run(self, module, arguments, status):
+        done = subprocess.run(
+            [*self.python, "-m", module, *arguments],
+            cwd=self.root,
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=1500,
+        )
+        assert done.returncode == status, done.stdout
+        return done.stdout
+
+    def edit(self, name, old, new):
+        path = self.root / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+    def write(self, name, values):
+        (self.root / name).write_text(yaml.safe_dump(values))
+
+    def read_json(self, name):
+        return json.loads((self.root / name).read_text())
