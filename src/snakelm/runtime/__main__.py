@@ -1,0 +1,16 @@
+"""`python -m snakelm.runtime PREREQUISITE`: what the rules in runtime.smk call."""
+
+import sys
+from pathlib import Path
+
+from snakelm.config.site import SITE_FILE, load_site
+from snakelm.errors import UserError
+from snakelm.runtime import Runtime
+
+try:
+    runtime, wanted = Runtime(load_site()), Path(sys.argv[1])
+    if wanted not in runtime.prerequisites():
+        raise UserError(f"{SITE_FILE} does not ask for {wanted}. Run `snakemake runtime`.")
+    runtime.make(wanted)
+except (UserError, OSError) as error:
+    sys.exit(f"error: {error}")

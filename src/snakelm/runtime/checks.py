@@ -1,0 +1,76 @@
+"""What can be known about the site's runtime before any job starts."""
+
+import os
+import shutil
+
+from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
+from snakelm.errors import UserError
+from snakelm.runtime import apptainer, docker, shell, worker
+from snakelm.runtime.cache import Cache, ImageRecord, container_file
+from snakelm.runtime.mounts import parse_mount
+
+
+def check_runtime(site: SiteConfig, on_cluster: bool) -> None:
+    config, cache = site.runtime, Cache(site)
+    if config.modules:
+        shell.run(shell.wrap(shell.load_modules(config.modules), ["true"]), "runtime.modules")
+    for mount in map(parse_mount, config.mounts):
+        if config.engine and not on_cluster and not mount.source.exists():
+            raise _refusal(
+                "mounts", f"{mount.source} does not exist. Make it, or remove the entry."
+            )
+    if config.engine or config.python:
+        shell.prepend_python_path([cache.folder.absolute()])
+    if config.engine == "docker":
+        _check_docker(site, on_cluster)
+    elif config.engine == "apptainer":
+        _check_apptainer(site)
+    if cache.image_record.exists() if cache.image_record else config.python:
+        _check_python(site, on_cluster)
+    if config.env_script and not config.engine and not on_cluster:
+        script = expand_path(config.env_script)
+        if not script.is_file():
+            raise _refusal("env_script", f"cannot read {script}. Check the path.")
+
+
+def _check_docker(site: SiteConfig, on_cluster: bool) -> None:
+    config, record_file = site.runtime, Cache(site).image_record
+    if on_cluster:
+        remedy = f"Write docker://{config.image}" if config.image else "Set container: apptainer"
+        raise _refusal("image", f"compute nodes cannot run this host's Docker images. {remedy}.")
+    current = _check_docker_image(site)
+    if shutil.which("docker") is None:
+        raise _refusal("container", "the command docker is not on PATH. Install Docker's client.")
+    if record_file and record_file.exists():
+        recorded = ImageRecord.read(record_file).docker_id
+        if not docker.find_image(str(recorded)) or (current and current.docker_id != recorded):
+            raise _refusal(
+                "image" if config.image else "build",
+                f"Docker's image has been replaced or removed. Delete {record_file} to go on.",
+            )
+
+
+def _check_docker_image(site: SiteConfig) -> ImageRecord | None:
+    if site.runtime.image:
+        return docker.require_image(site.runtime.image)
+    with docker.connect():
+        return None
+
+
+def _check_apptainer(site: SiteConfig) -> None:
+    config, sif = site.runtime, Cache(site).converted_sif
+    if (file := config.image_file) and not (file.is_file() and os.access(file, os.R_OK)):
+        raise _refusal("image", f"cannot read the file {file}. Name a SIF file, or docker://NAME.")
+    apptainer.build_options(site)
+    if sif and not sif.exists() and not config.image_uri:
+        _check_docker_image(site)
+
+
+def _check_python(site: SiteConfig, on_cluster: bool) -> None:
+    installer = container_file("install.py")
+    task = worker.Task([str(installer)], read=[installer.parent], is_set_up=on_cluster)
+    shell.run(worker.command(site, task), "runtime: the workers' Python cannot be used")
+
+
+def _refusal(key: str, problem: str) -> UserError:
+    return UserError(f"{SITE_FILE}: runtime.{key}: {problem}")
