@@ -1,8 +1,8 @@
 # What the site's runtime needs before a step can start. A hash stands for the settings behind it.
 # These run in Snakemake's own Python, on its host: compute nodes have no network and no Docker.
+# The interpreter is a resource, since a change of a parameter would make everything again.
 
 CACHE = site.cache_folder
-MAKE = shlex.join([sys.executable, "-m", "snakelm.runtime"])
 
 
 wildcard_constraints:
@@ -23,8 +23,10 @@ rule docker_image:
     localrule: True
     conda:
         ENVIRONMENT
+    resources:
+        python=sys.executable,
     shell:
-        "{MAKE} {output:q} 2>&1 | tee {log:q}"
+        "{resources.python:q} -m snakelm.runtime {output:q} 2>&1 | tee {log:q}"
 
 
 rule sif_image:
@@ -35,8 +37,10 @@ rule sif_image:
     localrule: True
     conda:
         ENVIRONMENT
+    resources:
+        python=sys.executable,
     shell:
-        "{MAKE} {output:q} 2>&1 | tee {log:q}"
+        "{resources.python:q} -m snakelm.runtime {output:q} 2>&1 | tee {log:q}"
 
 
 rule sif_digest:
@@ -49,8 +53,10 @@ rule sif_digest:
     localrule: True
     conda:
         ENVIRONMENT
+    resources:
+        python=sys.executable,
     shell:
-        "{MAKE} {output:q} 2>&1 | tee {log:q}"
+        "{resources.python:q} -m snakelm.runtime {output:q} 2>&1 | tee {log:q}"
 
 
 rule worker_packages:
@@ -63,5 +69,7 @@ rule worker_packages:
     localrule: True
     conda:
         ENVIRONMENT
+    resources:
+        python=sys.executable,
     shell:
-        "{MAKE} {output:q} 2>&1 | tee {log:q}"
+        "{resources.python:q} -m snakelm.runtime {output:q} 2>&1 | tee {log:q}"
