@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from report.written_run import WrittenRun
+from tiny import Tiny
 from tracking.stored import Stored
 
 from snakelm.tracking.store import Store
@@ -24,3 +25,8 @@ def stored(tmp_path, monkeypatch, empty_store):
 @pytest.fixture
 def run(tmp_path):
     return WrittenRun(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp("tiny"))

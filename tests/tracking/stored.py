@@ -29,6 +29,10 @@ class Stored:
         ids = [run.info.run_id for run in self.runs(name)]
         return sorted(p.step for run in ids for p in self.client.get_metric_history(run, metric))
 
+    def values(self, name, metric="loss"):
+        points = self.client.get_metric_history(self.run(name).info.run_id, metric)
+        return [point.value for point in sorted(points, key=lambda point: point.step)]
+
 
 def forwarder(*runs, uri=None):
     return Forwarder({run.folder: run.shared for run in runs}, "snakelm", uri)

@@ -25,6 +25,10 @@ _METRICS = {
     },
     "validation": {"val_loss": "val_loss"},
     "checkpoint": {"seconds": "checkpoint_seconds"},
+    "devices": {
+        name: f"device_{name}"
+        for name in ("memory_percent", "memory_gb", "utilization_percent", "power_watts")
+    },
 }
 ALL_CURVES = frozenset(name for names in _METRICS.values() for name in names.values())
 MAIN_CURVES = frozenset({"loss", "val_loss", "samples_per_second"})
@@ -65,14 +69,16 @@ class CurveSender:
             for field, name in names.items()
             if field in event and name in self._metrics
         ]
+        if event["event"] == "devices":  # no two readings agree, so a step keeps its first
+            return [point for point in points if self._note_if_new(point, revise=False)]
         return points if points and self._note_if_new(points[0]) else []
 
-    def _note_if_new(self, point: Point) -> bool:
+    def _note_if_new(self, point: Point, revise: bool = True) -> bool:
         # The store is asked, and no local file, so there is no state to lose.
         if point.key not in self._stored:
             self._stored[point.key] = self._run.history(point.key)
         values = self._stored[point.key]
-        if point.step in values and _same(values[point.step], point.value):
+        if point.step in values and (not revise or _same(values[point.step], point.value)):
             return False
         values[point.step] = point.value
         return True

@@ -10,6 +10,7 @@ from typing import Any
 
 from snakelm.console import progress_console, say
 from snakelm.files import atomic_file
+from snakelm.perf.monitor import DeviceMonitor
 from snakelm.tracking.events import StepLog, encode_event, log_step, read_events
 from snakelm.train.trainer import StepResult
 
@@ -20,8 +21,14 @@ LOG_PERIOD_SECONDS = 10  # between progress lines, where they cannot be redrawn
 class Journal:
     """Without a `log`, as on the other ranks, it stays silent."""
 
-    def __init__(self, log: StepLog | None = None, steps: int = 0, batch_size: int = 0) -> None:
-        self._log, self._steps, self._batch_size = log, steps, batch_size
+    def __init__(
+        self,
+        log: StepLog | None = None,
+        steps: int = 0,
+        batch_size: int = 0,
+        monitor: DeviceMonitor | None = None,
+    ) -> None:
+        self._log, self._steps, self._batch_size, self._monitor = log, steps, batch_size, monitor
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._printed_at = -float("inf")
 
@@ -44,6 +51,8 @@ class Journal:
             **({"loss_scale": result.loss_scale} if result.loss_scale else {}),
             **({"skipped": True} if result.skipped else {}),
         )
+        if self._monitor and (usage := self._monitor.take()):
+            self._log.emit("devices", after_step=step, **usage)
         self._recent_seconds.append(seconds)
         self._show_progress(step, result)
 
@@ -91,8 +100,8 @@ def open_journal(
     path: Path, params: Mapping[str, Any], tags: Mapping[str, Any]
 ) -> Iterator[Journal]:
     _mark_lost_steps(path, tags["resumed_from"])
-    with log_step(path, params, tags) as log:
-        yield Journal(log, tags["train.steps"], tags["global_batch_size"])
+    with log_step(path, params, tags) as log, DeviceMonitor() as monitor:
+        yield Journal(log, tags["train.steps"], tags["global_batch_size"], monitor)
 
 
 def _mark_lost_steps(path: Path, saved_step: int) -> None:
