@@ -1,0 +1,1 @@
+"""Finding out in seconds whether a machine, or an allocation, can train."""

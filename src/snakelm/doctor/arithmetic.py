@@ -1,0 +1,152 @@
+"""Which precisions and kinds of attention give right answers on a device, and how fast."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import median_high
+from typing import get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from snakelm.config import Precision, RunConfig
+from snakelm.doctor.devices import EXCLUDE_NODE
+from snakelm.doctor.record import Finding, RankResult, failure, first_line, ok, warning
+from snakelm.kernels.attention import ATTENTION, AttentionKind, fused_attention
+from snakelm.parallel.device import DTYPES
+from snakelm.perf.timing import seconds_per_call
+from snakelm.train.arithmetic import Arithmetic, choose_arithmetic
+
+# On the relative error. Rounding stays several times below these.
+_BOUNDS: dict[Precision, float] = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}
+_PRODUCT_SIZES = {"cpu": 256, "cuda": 4096}
+_CHECKED_ROWS = 16
+_ATTENTION_LENGTH = 288  # more than one tile of the plain path
+_WINDOW_SECONDS = 0.1
+_WINDOWS = 3
+_SLOW_SHARE = 0.8  # of the median rank's rate
+
+
+@dataclass
+class Trials:
+    chosen: Arithmetic  # what the run would use
+    gemm_flops: dict[Precision, float] = field(default_factory=dict)
+    attention: dict[Precision, list[str]] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def try_arithmetic(run: RunConfig, device: torch.device) -> Trials:
+    """Try everything. Only a fault in what the run would use is a failure."""
+    trials = Trials(choose_arithmetic(run, device))
+    for precision in get_args(Precision):
+        variant = run.replace(train={"precision": precision, "attention": "auto"})
+        best = choose_arithmetic(variant, device)
+        if best.precision == precision:  # tf32 falls back to fp32 where there is none
+            _try_precision(trials, best, run.model.head_size, device)
+    return trials
+
+
+def _try_precision(trials: Trials, best: Arithmetic, head_size: int, device: torch.device) -> None:
+    precision, chosen = best.precision, trials.chosen
+    is_used = precision == chosen.precision
+    size = _PRODUCT_SIZES[device.type]
+    operands = _noise(2, size, size).to(best.dtype)
+    if fault := _fault(precision, partial(_product_error, operands, device)):
+        remedy = f"Set train.precision to one that works. {EXCLUDE_NODE}"
+        message = f"a matrix product in {precision} {fault}"
+        trials.findings.append((failure if is_used else warning)("arithmetic", message, remedy))
+        return
+    product = partial(F.linear, *operands.to(device))
+    seconds = min(seconds_per_call(product, device, _WINDOW_SECONDS) for _ in range(_WINDOWS))
+    trials.gemm_flops[precision] = 2 * size**3 / seconds
+
+    trials.attention[precision] = []
+    for kind in ATTENTION:
+        is_needed = is_used and kind == chosen.attention
+        has_kernel = kind in ("plain", best.attention)
+        if not (has_kernel or is_needed):
+            continue
+        what = f"{kind} attention in {precision}"
+        if fault := _fault(
+            precision, partial(_attention_error, kind, precision, head_size, device)
+        ):
+            remedy = "Set train.attention and train.precision to a pair that works."
+            verdict = failure if is_needed else warning
+            trials.findings.append(verdict("arithmetic", f"{what} {fault}", remedy))
+        elif has_kernel:
+            trials.attention[precision].append(kind)
+        else:
+            message = f"{what} has no kernel here, and PyTorch's fallback needs more memory"
+            trials.findings.append(warning("arithmetic", message, "Set train.attention to auto."))
+
+
+def _fault(precision: Precision, measure_error: Callable[[], float]) -> str | None:
+    try:
+        error = measure_error()
+    except (RuntimeError, ImportError, OSError) as raised:
+        return f"does not run: {first_line(raised)}"
+    return None if error <= _BOUNDS[precision] else f"is wrong, by {error:.0e} of the answer"
+
+
+def _product_error(operands: Tensor, device: torch.device) -> float:
+    rows = slice(None, None, operands.size(1) // _CHECKED_ROWS + 1)
+    x, weight = operands.double()
+    return _relative_error(F.linear(*operands.to(device))[rows], x[rows] @ weight.T)
+
+
+def _attention_error(
+    kind: AttentionKind, precision: Precision, head_size: int, device: torch.device
+) -> float:
+    """Of the output and the three gradients together, against fp64 on the CPU."""
+    noise = _noise(4, 1, 2, _ATTENTION_LENGTH, head_size).to(DTYPES[precision])
+    results = []
+    for attend, values in ((ATTENTION[kind], noise.to(device)), (fused_attention, noise.double())):
+        inputs = values[:3].clone().requires_grad_()
+        output = attend(inputs[0], inputs[1], inputs[2], 0.0)
+        (gradients,) = torch.autograd.grad(output, inputs, values[3])
+        results.append(torch.cat([output.detach()[None], gradients]))
+    return _relative_error(*results)
+
+
+def _noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _relative_error(found: Tensor, exact: Tensor) -> float:
+    return float((found.cpu().double() - exact).norm() / exact.norm())
+
+
+def describe_arithmetic(ranks: Sequence[RankResult], chosen: Arithmetic) -> list[Finding]:
+    """A line for each precision that works on all ranks, with the median rank's rate."""
+    findings = []
+    for precision in ranks[0].gemm_flops:
+        if all(precision in rank.gemm_flops for rank in ranks):
+            flops = median_high(rank.gemm_flops[precision] for rank in ranks)
+            kinds = [k for k in ATTENTION if all(k in rank.attention[precision] for rank in ranks)]
+            line = f"{precision}: {_rate(flops)} a rank, {' and '.join(kinds) or 'no'} attention"
+            if precision == chosen.precision:
+                line += f". Training takes this, with {chosen.attention}"
+            findings.append(ok("arithmetic", line))
+    return findings
+
+
+def find_slowest(ranks: Sequence[RankResult], precision: Precision) -> tuple[int, Finding]:
+    """Uneven ranks are never a failure: the run would be slow, but right."""
+    slowest = min(ranks, key=lambda rank: rank.gemm_flops[precision])
+    flops = slowest.gemm_flops[precision]
+    share = flops / median_high(rank.gemm_flops[precision] for rank in ranks)
+    message = (
+        f"the slowest is rank {slowest.rank} on {slowest.host}: "
+        f"{_rate(flops)} in {precision}, {share:.0%} of the median"
+    )
+    if share >= _SLOW_SHARE:
+        return slowest.rank, ok("balance", message)
+    remedy = (
+        f"All ranks wait for it at every step. Look for other processes or heat. {EXCLUDE_NODE}"
+    )
+    return slowest.rank, warning("balance", message, remedy)
+
+
+def _rate(flops: float) -> str:
+    return f"{flops / 1e12:.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:.1f} GFLOP/s"

@@ -1,0 +1,21 @@
+"""The doctor's job: a node or two are examined before a large allocation is asked for."""
+
+from contextlib import suppress
+
+from snakelm.config import RunConfig, RunFolder
+from snakelm.data.store import DataStore
+from snakelm.doctor.examination import Examination, examine
+from snakelm.launch.ranks import current_rank
+
+TIMEOUT_SECONDS = 300  # nodes that load one image from one server may start minutes apart
+
+
+def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
+    folders = (folder.root, store.root)
+    if current_rank().index == 0:  # it may come before the download
+        for path in folders:
+            with suppress(OSError):  # the examination says so, with the remedy
+                path.mkdir(parents=True, exist_ok=True)
+    if diagnosis := examine(Examination(run, folders, TIMEOUT_SECONDS)):
+        diagnosis.raise_if_failed()
+        diagnosis.write(folder.doctor)
