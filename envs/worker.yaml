@@ -1,13 +1,16 @@
-# The oldest supported stack for the steps, on CPUs.
+# The steps under `--sdm conda`: the oldest supported stack, on CPUs.
 channels: [conda-forge]
 dependencies:
   - python=3.10
   - pytorch=2.10.*=cpu*
-  - pip
+  - numpy=2.2.6
+  - pip=26.2.1
   - pip:
       - filelock==3.32.5
       - gigatoken==0.10.0
       - huggingface_hub==2.8.0
+      - jinja2==3.1.6
+      - matplotlib==3.10.9
       - orjson==3.13.0
       - psutil==7.2.2
       - pydantic==2.14.4
