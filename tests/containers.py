@@ -72,6 +72,8 @@ def docker():
             finally:
                 daemon.terminate()
                 daemon.wait(120)
+                for left_mounted in folder.glob("exec-root/netns/*"):
+                    subprocess.run(["umount", left_mounted], capture_output=True)
 
 
 @pytest.fixture(scope="session")

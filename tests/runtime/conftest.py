@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -60,5 +59,4 @@ def site(tmp_path, monkeypatch):
     root = tmp_path / "a 'folder' $(of) \"work\", here"
     root.mkdir()
     monkeypatch.chdir(root)
-    yield Site(root)
-    shutil.rmtree(root / "data", ignore_errors=True)
+    return Site(root)

@@ -32,14 +32,14 @@ def settings(request, site, image_cache, docker_cache):
         settings = {"build": "cpu", "base": base, "cache": docker_cache}
     else:
         settings = {"image": str(request.getfixturevalue("bare_sif")), "cache": image_cache}
+    (site.root / "env.sh").write_text('export SOURCED="$UNSET$(command -v python3)"')
+    settings["env_script"] = "env.sh"
     site.set(**settings).prepare()
     return settings
 
 
-def test_a_task_sees_its_own_variables_and_the_images_python(site, settings, tmp_path):
-    (site.root / "env.sh").write_text('export SOURCED="$UNSET$(command -v python3)"')
+def test_a_task_sees_its_own_variables_and_the_images_python(site, settings):
     site.set(**settings, variables={"TEXT": AWKWARD}).check()
-    site.set(**settings, variables={"TEXT": AWKWARD}, env_script="env.sh")
     own = {"SLURM_PROCID": "3", "HIP_VISIBLE_DEVICES": "1", "NCCL_X": AWKWARD, "SNAKELM_X": ""}
     host = os.environ | own | {"PYTHONPATH": "/of/the/host"}
     expression = "[dict(os.environ), sys.argv[2], sys.flags.no_user_site, os.getcwd()]"
@@ -57,8 +57,7 @@ def test_paths_lead_to_the_same_files(site, settings, tmp_path):
     (site.root / "results").symlink_to(outside)
     # Apptainer would otherwise show all of /tmp, where these lie.
     options = ["--no-mount=tmp"] if "image" in settings else []
-    runtime = site.set(**settings, mounts=[f"{mounted}:/mnt:ro"], options=options)
-    runtime.prepare()
+    site.set(**settings, mounts=[f"{mounted}:/mnt:ro"], options=options)
     expression = (
         "[open('results/made', 'w').write('x'), os.statvfs('/mnt').f_flag & os.ST_RDONLY, "
         "os.path.exists(sys.argv[2])]"
@@ -81,8 +80,7 @@ def test_snakelm_comes_from_the_host_with_its_tables(site, settings):
 
 def test_what_an_image_lacks_is_refused(site, settings):
     with pytest.raises(UserError, match=r"runtime\.env_script: cannot read /absent"):
-        runtime = site.set(**settings, env_script="/absent")
-        runtime.check()
+        site.set(**settings | {"env_script": "/absent"}).check()
 
 
 def test_files_made_in_docker_belong_to_the_user(site, base_image, docker_cache, monkeypatch):

@@ -42,7 +42,9 @@ def convert(site: SiteConfig, uri: str, sif: Path) -> None:
         options = ["--mksquashfs-args", "-comp gzip -Xcompression-level 1"]
     # The unpacked image may need tens of gigabytes, which a login node's /tmp does not have.
     with atomic_file(sif.absolute()) as partial, TemporaryDirectory(dir=partial.parent) as scratch:
-        places = {"TMPDIR": scratch, "CACHEDIR": str(site.cache_folder.absolute() / "apptainer")}
+        # Layers are worth keeping only if they were downloaded.
+        layers = site.cache_folder.absolute() / "apptainer" if "://" in uri else scratch
+        places = {"TMPDIR": scratch, "CACHEDIR": str(layers)}
         variables = {f"{e}_{k}": places[k] for e in ("SINGULARITY", "APPTAINER") for k in places}
         command = _engine_command(site, variables, "build", *options, str(partial), uri)
         shell.run(command, f"runtime.image: cannot make a SIF file of {uri}")

@@ -82,7 +82,7 @@ class Cache:
         config = self.config
         if not (config.image or config.python) or config.build:
             return None
-        python = (self.image_key, config.python, config.env_script, config.modules, config.mounts)
+        python = (self.image_key, config.python, config.env_script, config.modules)
         key = key_of(python, _contents(*INSTALLER_FILES))
         return self.folder / "packages" / key / "installed.txt"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from snakelm.config.paths import shipped_project
 from snakelm.config.site import SiteConfig
+from snakelm.errors import UserError
 from snakelm.files import atomic_file, atomic_folder, sha256_of
 from snakelm.runtime import apptainer, docker, network, shell, worker
 from snakelm.runtime.cache import PACKAGE, Cache, ImageRecord, key_of
@@ -46,6 +47,8 @@ class Runtime:
         variables: Mapping[str, str],
     ) -> list[str]:
         """The argv of `python -m snakelm ARGUMENTS`, for the current working folder."""
+        if missing := [path for path in self.prerequisites() if not path.exists()]:
+            raise UserError(f"{missing[0]} is missing. `snakemake runtime` makes it.")
         task = worker.Task(["-m", "snakelm", *arguments], variables, devices=devices)
         if worker.own_python(self.site):
             packages = self.cache.package_list

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snakelm.config.site import SiteConfig, expand_path
-from snakelm.errors import UserError
 from snakelm.runtime import apptainer, docker, shell
 from snakelm.runtime.cache import Cache, ImageRecord
 from snakelm.runtime.mounts import parse_mount, same_paths
@@ -43,16 +42,13 @@ def own_python(site: SiteConfig) -> str | None:
 
 
 def command(site: SiteConfig, task: Task) -> list[str]:
-    config, python = site.runtime, own_python(site)
+    config, python, cache = site.runtime, own_python(site), Cache(site)
     on_host = ["unset PYTHONPATH PYTHONHOME"] if python else []
     on_host += shell.load_modules(config.modules)
     inner = [python or sys.executable, *task.arguments]
-    if config.engine is None:
+    if cache.image_record is None:
         return shell.wrap([*on_host, *_environment(site, task, {})], inner)
 
-    cache = Cache(site)
-    if cache.image_record is None or not cache.image_record.exists():
-        raise UserError("the site's image is not ready. Run `snakemake runtime` first.")
     record = ImageRecord.read(cache.image_record)
     inner = shell.wrap(_environment(site, task, {IMAGE_VARIABLE: record.digest}), inner)
     asked = [parse_mount(text) for text in config.mounts]
