@@ -3,12 +3,18 @@
 import os
 import socket
 import subprocess
-from contextlib import ExitStack, contextmanager
+import sys
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
+from faults import planted
 from helpers import SNAKELM, refused, snakelm
 from report.written_run import WrittenRun
+from tiny import curve
 from tracking.stored import Stored, forwarding, free_port, wait_until
+
+from snakelm.tracking.curves import ALL_CURVES
 
 pytestmark = pytest.mark.slow
 
@@ -19,8 +25,8 @@ def listening(port):
 
 
 @contextmanager
-def server(port):
-    with subprocess.Popen([*SNAKELM, "ui", "--port", str(port)]) as process:
+def server(port, command=(*SNAKELM, "ui")):
+    with subprocess.Popen([*command, "--port", str(port)]) as process:
         try:
             wait_until(lambda: listening(port), seconds=180)
             yield
@@ -29,37 +35,54 @@ def server(port):
     wait_until(lambda: not listening(port))
 
 
-def test_a_server_that_stops_midway_gets_each_point_once(stored, run):
+def test_training_outlives_its_server_and_each_point_arrives_once(stored, run, tiny, capsys):
     port = free_port()
     uri = f"http://127.0.0.1:{port}"
     environment = os.environ | {"MLFLOW_TRACKING_URI": uri}
-    run.start()
-    run.steps(1, 10)
-    with ExitStack() as workflow:
-        with server(port):
-            workflow.enter_context(forwarding(run, uri=uri))
+    with ExitStack() as serving:
+
+        def stop_the_server(trainer):
             wait_until(lambda: len(stored.steps("pretrain")) == 10)
-        run.steps(11, 20)
-        run.end()
-        run.record_training(20)
-        run.finish()
+            serving.close()
+
+        serving.enter_context(server(port))
+        with forwarding(run, uri=uri), planted(stop_the_server, steps=[11]):
+            assert tiny.train(run.folder.root, train={"save_every": 5, "eval_every": 5}).steps == 20
+    assert "snakelm sync" in capsys.readouterr().err
+    assert stored.steps("pretrain") == list(range(1, 11))
     assert uri in refused("sync", env=environment)
+
     with server(port):
         snakelm("sync", env=environment)
         snakelm("sync", env=environment)
-    assert stored.steps("demo") == stored.steps("pretrain") == list(range(1, 21))
-    assert stored.statuses("demo", "report") == ["FINISHED"] * 2
+    child = stored.run("pretrain")
+    for name in child.data.metrics.keys() & ALL_CURVES:
+        steps = stored.steps("pretrain", name)
+        assert steps == sorted(set(steps)), name
+    for name in ("val_loss", "checkpoint_seconds"):
+        assert stored.steps("pretrain", name) == [5, 10, 15, 20]
+    assert stored.values("demo") == stored.values("pretrain") == curve(run.folder.root)
+    assert stored.statuses("demo", "pretrain") == ["FINISHED"] * 2
 
 
-def test_eight_processes_share_a_new_store(tmp_path):
-    runs = [WrittenRun(tmp_path, f"run{number}") for number in range(8)]
-    for run in runs:
-        run.train()
-    # Each also sends the first run, so that they race for one parent too.
-    commands = [[*SNAKELM, "sync", runs[0].folder.root, run.folder.root] for run in runs]
-    processes = [subprocess.Popen(command, cwd=tmp_path) for command in commands]
-    assert [process.wait(timeout=600) for process in processes] == [0] * 8
-    stored = Stored(f"sqlite:///{tmp_path}/mlflow.db")
-    assert len(stored.runs("pretrain")) == 8
-    for run in runs:
-        assert stored.steps(run.folder.name) == list(range(1, 11))
+@pytest.mark.parametrize("through", ["a file", "a server"])
+def test_eight_runs_started_together_on_a_new_store_all_arrive(tmp_path, monkeypatch, through):
+    monkeypatch.chdir(tmp_path)
+    database, port = f"sqlite:///{tmp_path}/mlflow.db", free_port()
+    uri, serving = database, nullcontext()
+    if through == "a server":
+        monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+        options = ["--backend-store-uri", database, "--host", "127.0.0.1", "--workers", "1"]
+        uri = f"http://127.0.0.1:{port}"
+        serving = server(port, [sys.executable, "-m", "mlflow", "server", *options])
+    WrittenRun(tmp_path, "earlier").train()
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    with serving:
+        subprocess.run([sys.executable, "-m", "tracking.together", uri], check=True, timeout=600)
+
+    stored = Stored(database)
+    assert stored.statuses("pretrain") == ["FINISHED"] * 9
+    assert stored.steps("earlier") == list(range(1, 11))
+    for name in (f"run{number}" for number in range(8)):
+        assert stored.values(name) == curve(tmp_path / "results" / name)
+        assert stored.statuses(name) == ["FINISHED"]
