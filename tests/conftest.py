@@ -9,6 +9,8 @@ from snakelm.data.store import DataStore
 from snakelm.data.vocabulary import stored_tokenizer
 from snakelm.steps.preprocess import prepare
 
+pytest_plugins = ["containers"]
+
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("SNAKELM_DATA_DIR", None)

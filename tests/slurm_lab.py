@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+import shlex
+import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -83,6 +85,16 @@ class Lab:
         )
         assert not (check and done.returncode), done.stdout + done.stderr
         return done.stdout
+
+    def reach_from_outside(self, folder):
+        """Make this host the folder's login node: it keeps its network, and the nodes have none."""
+        commands = self.root / "commands"
+        commands.mkdir()
+        for name in ("sacct", "sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "squeue"):
+            real = shlex.join([*self.inside, shutil.which(name)])
+            (commands / name).write_text(f'#!/bin/sh\nexec {real} "$@"\n')
+            (commands / name).chmod(0o755)
+        folder.environment |= self.variables | {"PATH": f"{commands}:{os.environ['PATH']}"}
 
     def jobs(self, folder):
         """Every job that was submitted from a working folder, oldest first."""

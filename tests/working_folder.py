@@ -12,7 +12,9 @@ class Folder:
 
     def __init__(self, root, store, python=(sys.executable,), variables=None):
         self.root, self.python = root, list(python)
-        self.environment = os.environ | {"SNAKELM_DATA_DIR": str(store.root)} | (variables or {})
+        self.environment = os.environ | (variables or {})
+        if store:
+            self.environment["SNAKELM_DATA_DIR"] = str(store.root)
         snakelm("init", root)
 
     def snakemake(self, *arguments, status=0):

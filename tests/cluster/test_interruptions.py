@@ -13,8 +13,8 @@ from snakelm.config import dump_run
 
 pytestmark = pytest.mark.cluster
 PROFILE = ("--profile", "slurm-dcu")
-STEPS = 400
-SETTINGS = {"model": {"dropout": 0.1}, "train": {"steps": STEPS, "save_every": 5}}
+STEPS = 300
+SETTINGS = {"model": {"dropout": 0.1}, "train": {"steps": STEPS, "save_every": 10}}
 
 
 class Run:
@@ -47,7 +47,7 @@ class Run:
 
 def slow_site(folder, **site):
     variables = {"PYTHONPATH": str(Path(__file__).with_name("slowed"))}
-    nodes = {"count": 4, "memory_gb_per_task": 2}
+    nodes = {"count": 4, "memory_gb_per_task": 2, "cpus_per_task": 1}
     classes = {"cpu": {}, "default": nodes, "brief": nodes | {"time_limit_minutes": 1}}
     folder.write("config/site.yaml", {"runtime": {"variables": variables}, "nodes": classes} | site)
 
@@ -81,12 +81,13 @@ def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab,
 
     wait_until(lambda: saved_steps(requeued.out))
     lab.run("scontrol", "requeue", requeued.jobs()[0]["JobId"])
+    wait_until(lambda: saved_steps(orphaned.out))
     folder.snakelm("exec", "convert", "results/orphaned", "early", "--to", "hf")
     assert (folder.root / "early/model.safetensors").exists()
     orphaned.hurry()
-    wait_until(lambda: requeued.attempts() == 2, period=0.2)
+    wait_until(lambda: requeued.attempts() >= 2, period=0.2)
     requeued.hurry()
-    wait_until(lambda: limited.attempts() == 3, seconds=300, period=0.2)
+    wait_until(lambda: limited.attempts() >= 3, seconds=300, period=0.2)
     limited.hurry()
     wait_until(lambda: not workflows(folder), seconds=600, period=3)
 
@@ -96,8 +97,7 @@ def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab,
     assert "attempt 3" in limited.log()
     assert "Nothing to be done" in folder.snakemake(*PROFILE, *targets)
     unbroken = tmp_path / "unbroken"
-    one_thread = folder.environment | {"OMP_NUM_THREADS": orphaned.jobs()[0]["CPUs/Task"]}
-    folder.environment = one_thread
+    folder.environment["OMP_NUM_THREADS"] = "1"  # as in the jobs
     folder.snakelm(*tiny.arguments(unbroken, **SETTINGS))
     client = MlflowClient(f"sqlite:///{folder.root}/mlflow.db")
     stored = client.search_runs([client.get_experiment_by_name("snakelm").experiment_id])

@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from snakelm.cluster import request
+from snakelm.cluster import slurm
 from snakelm.cluster.request import request_for
-from snakelm.cluster.slurm import seconds_of
+from snakelm.cluster.slurm import Nodes, seconds_of
 from snakelm.config import load_run
 from snakelm.config.paths import shipped_project
 from snakelm.config.section import read_yaml, validate
@@ -16,7 +16,7 @@ from snakelm.errors import UserError
 
 @pytest.fixture(autouse=True)
 def no_slurm(monkeypatch):
-    monkeypatch.setattr(request, "list_nodes", list)
+    monkeypatch.setattr(slurm, "list_nodes", list)
 
 
 def ask(step, *overrides, name="gpt2_13b", default=None, **site):
@@ -39,7 +39,7 @@ def ask(step, *overrides, name="gpt2_13b", default=None, **site):
 )
 def test_each_step_of_the_13b_run_asks_for_its_own_devices(step, nodes, tasks, gres):
     asked = ask(step, default={"exclusive": True})
-    assert (asked.nodes, asked.tasks_per_node, asked.gres) == (nodes, tasks, gres)
+    assert (asked.nodes, asked.tasks_per_node, asked.resources()["gres"]) == (nodes, tasks, gres)
     assert asked.exclusive == (tasks == 4)
 
 
@@ -62,7 +62,7 @@ def test_a_tensor_group_larger_than_a_node_is_refused_unless_the_run_is_placed_e
     with pytest.raises(UserError, match=r"parallel.tensor \(8\).*nodes.default.*4 devices"):
         ask("pretrain", "parallel.tensor=8")
     asked = ask("pretrain", "parallel.tensor=8", placement={"runs": {"gpt2_13b": "large"}})
-    assert (asked.nodes, asked.gres) == (24, "dcu:8")
+    assert (asked.nodes, asked.resources()["gres"]) == (24, "dcu:8")
 
 
 @pytest.mark.parametrize(
@@ -77,6 +77,20 @@ def test_a_tensor_group_larger_than_a_node_is_refused_unless_the_run_is_placed_e
 def test_a_mistake_in_the_site_file_is_named(site, message):
     with pytest.raises(UserError, match=message):
         ask("pretrain", **site)
+
+
+@pytest.mark.parametrize(
+    ("gres", "name", "count"),
+    [
+        ("dcu:4", "dcu", 4),
+        ("nic:2,dcu:Hygon:4(S:0-3)", "dcu", 4),
+        ("gpu:3090:2,gpu:a100:4(S:0,1)", "gpu", 6),
+        ("gpu:3090:2,gpu:a100:4", "gpu:3090", 2),
+        ("(null)", "dcu", 0),
+    ],
+)
+def test_devices_are_counted_as_sinfo_lists_them(gres, name, count):
+    assert Nodes("a", True, 1, 1, 1, 1, gres).devices(name) == count
 
 
 def test_slurm_durations():

@@ -10,6 +10,7 @@ from tiny import assert_equivalent, events
 
 pytestmark = pytest.mark.cluster
 PROFILE = ("--profile", "slurm-dcu")
+LONG = {"count": 4, "time_limit_minutes": 5000}
 
 
 def queue_training(folder, lab, tiny, profile):
@@ -51,7 +52,8 @@ def test_the_gpu_profile_checks_two_nodes_before_a_large_run(folder, lab, tiny, 
     ("site", "message"),
     [
         ({"partition": "dcuu"}, "Slurm has no partition dcuu. Did you mean dcu?"),
-        ({}, "Slurm would refuse pretrain of gpt2_13b"),
+        ({}, "not available. It needs 24 node(s), and 2 would do"),
+        ({"partition": "big", "nodes": {"cpu": {}, "default": LONG}}, "limit is 720 minutes"),
         ({"nodes": {"cpu": {}, "default": {"count": 2}}}, "parallel.tensor (4) must fit"),
         ({"partition": "big", "runtime": {"image": "none.sif"}}, "none.sif"),
     ],

@@ -16,6 +16,19 @@ def test_every_shipped_run_resolves(folder):
     assert output.count("rule pretrain:") == len(names) >= 5
 
 
+def test_all_is_the_recipes_under_a_slurm_profile(folder):
+    mine = {"model": {"layers": 1, "hidden_size": 8, "heads": 1}, "data": {"source": "later.txt"}}
+    folder.write("config/runs/later.yaml", mine)
+    folder.edit("config/config.yaml", "recipes: [", "recipes: [later, ")
+    output = folder.snakemake("--profile", "slurm-dcu", "--dry-run", "all")
+    (folder.root / "config/runs/later.yaml").unlink()
+    assert "later is left out" in output
+    for name in ("gpt2", "gpt2_345m", "gpt2_13b"):
+        assert f"results/{name}/metrics.json" in output
+    assert "results/demo/" not in output
+    assert "nodes=24, tasks=96, gres=dcu:4" in output
+
+
 @pytest.mark.slow
 def test_the_3d_demo_runs_the_whole_chain(folder):
     folder.edit("config/runs/demo_3d.yaml", "steps: 200", "steps: 10")

@@ -4,10 +4,9 @@ import math
 import shlex
 from dataclasses import dataclass
 
-from snakelm.cluster.slurm import Nodes, list_nodes, slurm
+from snakelm.cluster.slurm import nodes_in
 from snakelm.config import RunConfig
 from snakelm.config.nodes import NodeClass
-from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig
 from snakelm.errors import UserError
 from snakelm.models import architecture_of
@@ -31,7 +30,7 @@ class Request:
     qos: str | None
     nodes: int
     tasks_per_node: int
-    gres: str | None  # on each node
+    gres: str | None  # the name of the device that each task gets
     cpus_per_task: int
     memory_mb: int  # on each node
     minutes: int
@@ -45,7 +44,7 @@ class Request:
             "qos": self.qos,
             "nodes": self.nodes,
             "tasks": self.nodes * self.tasks_per_node,
-            "gres": self.gres,
+            "gres": self._gres_per_node,
             "cpus_per_task": self.cpus_per_task,
             "mem_mb": self.memory_mb,
             "runtime": self.minutes,
@@ -62,34 +61,23 @@ class Request:
             *([f"--exclude={','.join(self.exclude)}"] if self.exclude else []),
         ]
 
-    def check(self, purpose: str) -> None:
-        """Ask Slurm whether it would take this, without queueing anything."""
-        known = {nodes.partition for nodes in list_nodes()}
-        for name in self.partition.split(",") if self.partition and known else ():
-            if name not in known:
-                raise UserError(
-                    f"{SITE_FILE}: Slurm has no partition {name}. {suggest(name, known)}"
-                )
+    def sbatch_options(self) -> list[str]:
         values = {
             "partition": self.partition,
             "account": self.account,
             "qos": self.qos,
             "nodes": self.nodes,
-            "gres": self.gres,
+            "gres": self._gres_per_node,
             "cpus-per-task": self.cpus_per_task,
             "mem": self.memory_mb,
             "time": self.minutes,
         }
-        options = [f"--{key}={value}" for key, value in values.items() if value]
-        options += self._other_options()
-        try:
-            slurm("sbatch", "--test-only", *options, "--wrap=true")
-        except UserError as refusal:
-            raise UserError(
-                f"Slurm would refuse {purpose}: {refusal}\nIt was asked for {' '.join(options)}\n"
-                f"Change the run's layout, or nodes.{self.class_name} in {SITE_FILE}. "
-                "Nothing was queued."
-            ) from None
+        named = [f"--{key}={value}" for key, value in values.items() if value]
+        return named + self._other_options()
+
+    @property
+    def _gres_per_node(self) -> str | None:
+        return self.gres and f"{self.gres}:{self.tasks_per_node}"
 
 
 RESOURCES = tuple(Request("", None, None, None, 0, 0, None, 0, 0, 0, False, ()).resources())
@@ -110,7 +98,7 @@ def request_for(step: str, name: str, run: RunConfig, site: SiteConfig, gres: st
     has_devices = step in DEVICE_STEPS and kind.count > 0
     nodes, tasks = _spread(step, name, run, class_name, kind)
 
-    offered = _offered(partition, gres if has_devices else None)
+    offered = [each for each in nodes_in(partition) if not has_devices or each.devices(gres)]
     sharers = kind.count if has_devices else tasks
     cpus = min([_CPUS_PER_TASK, *(max(1, each.cpus // sharers) for each in offered)])
     memory_mb = min(
@@ -129,7 +117,7 @@ def request_for(step: str, name: str, run: RunConfig, site: SiteConfig, gres: st
         qos=kind.qos or site.qos,
         nodes=nodes,
         tasks_per_node=tasks,
-        gres=f"{gres}:{tasks}" if has_devices else None,
+        gres=gres if has_devices else None,
         cpus_per_task=1 if step == "decompress" else kind.cpus_per_task or cpus,
         memory_mb=math.ceil(tasks * memory_mb),
         minutes=math.ceil(min(kind.time_limit_minutes or limit, _enough_minutes(step, run))),
@@ -158,15 +146,6 @@ def _spread(
         )
     tasks = max(n for n in range(tensor, room + 1, tensor) if ranks % n == 0)
     return min(ranks // tasks, _DOCTOR_NODES if step == "doctor" else ranks), tasks
-
-
-def _offered(partition: str | None, gres: str | None) -> list[Nodes]:
-    return [
-        nodes
-        for nodes in list_nodes()
-        if (nodes.partition in partition.split(",") if partition else nodes.is_default)
-        and (gres is None or f"{gres}:" in nodes.gres)
-    ]
 
 
 def _weights_gb(run: RunConfig) -> float:

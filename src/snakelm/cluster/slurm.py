@@ -54,9 +54,14 @@ class Nodes:
     partition: str
     is_default: bool
     limit_minutes: float
+    count: int
     cpus: int
     memory_mb: int
-    gres: str
+    gres: str  # as in dcu:z100:4(S:0-1),nic:2
+
+    def devices(self, name: str) -> int:
+        pattern = rf"(?:^|,){re.escape(name)}(?::[^:,(]+)*?:(\d+)(?=$|[,(])"
+        return sum(map(int, re.findall(pattern, self.gres)))
 
 
 @cache
@@ -65,14 +70,22 @@ def list_nodes() -> list[Nodes]:
     if not has_slurm():
         return []
     try:
-        table = slurm("sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%c|%m|%G")
+        table = slurm("sinfo", "--all", "--exact", "--noheader", "--format=%P|%l|%D|%c|%m|%G")
     except UserError:  # if it matters, sbatch will say the same
         return []
-    rows = (line.split("|") for line in table.splitlines())
+    rows = re.findall(r"^(.+?)(\*?)\|(.+)\|(\d+)\|(\d+)\|(\d+)\|(.*)$", table, re.MULTILINE)
     return [
-        Nodes(name.rstrip("*"), "*" in name, seconds_of(limit) / 60, int(cpus), int(memory), gres)
-        for name, limit, cpus, memory, gres in rows
-        if cpus.isdigit() and memory.isdigit()
+        Nodes(name, bool(star), seconds_of(limit) / 60, int(count), int(cpus), int(memory), gres)
+        for name, star, limit, count, cpus, memory, gres in rows
+    ]
+
+
+def nodes_in(partitions: str | None) -> list[Nodes]:
+    """`partitions` is as sbatch takes it. None is the default one."""
+    return [
+        nodes
+        for nodes in list_nodes()
+        if (nodes.partition in partitions.split(",") if partitions else nodes.is_default)
     ]
 
 

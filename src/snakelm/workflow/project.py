@@ -7,6 +7,7 @@ from typing import Any
 
 from snakelm.cluster.adoption import intercept_sbatch
 from snakelm.cluster.allocation import CONFIGURATION_VARIABLE
+from snakelm.cluster.preflight import check_request
 from snakelm.cluster.request import SUBMITTED_STEPS, Request, request_for
 from snakelm.cluster.slurm import live_jobs
 from snakelm.config import load_run
@@ -84,12 +85,12 @@ class Project:
 
     def start(self, steps: Collection[tuple[str, str]], outputs: Collection[str]) -> None:
         """Check and prepare for `steps`, each with its run's name. The jobs will make `outputs`."""
-        self.runtime.check()
+        self.runtime.check(on_cluster=self.config.cluster is not None)
         live = self._live_steps({name for _, name in steps})
         if self.config.cluster:
             submitted = [job for job in steps if job[0] in SUBMITTED_STEPS and job not in live]
             for request, (step, name) in {self.request(*job): job for job in submitted}.items():
-                request.check(f"{step} of {name}")
+                check_request(request, f"{step} of {name}")
             intercept_sbatch(SBATCH_FOLDER)
             os.environ[CONFIGURATION_VARIABLE] = os.environ.get("SLURM_CONF", "")
         if not any(str(path) in outputs for path in self.runtime.prerequisites()):

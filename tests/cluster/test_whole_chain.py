@@ -1,0 +1,102 @@
+"""The demos through Slurm and Apptainer, on nodes that have no network."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from slurm_lab import slurm_lab
+from tiny import events
+from working_folder import Folder
+
+from snakelm.config import load_run
+from snakelm.files import sha256_of
+
+pytestmark = pytest.mark.cluster
+PROFILE = ("--profile", "slurm-dcu")
+PROMPT = """It's "the" $(touch x) `Congress`"""
+
+
+def shorten(folder, name):
+    folder.edit(f"config/runs/{name}.yaml", "steps: 200", "steps: 4")
+    folder.edit(f"config/runs/{name}.yaml", "eval_batches: 8", "eval_batches: 1")
+    folder.edit(f"config/runs/{name}.yaml", "max_new_tokens: 40", "max_new_tokens: 4")
+
+
+def test_the_3d_demo_on_two_nodes_in_a_built_image(lab, cpu_sif, tmp_path, store, demo_prefix):
+    root = tmp_path / "my $(touch x) folder"
+    folder = Folder(root, store, [*lab.inside, sys.executable], lab.variables)
+    shorten(folder, "demo_3d")
+    corpus = """it's "my" $(touch x) corpus"""
+    for extension in (".bin", ".idx"):
+        shutil.copy(f"{demo_prefix}{extension}", tmp_path / f"{corpus}{extension}")
+    run = load_run(root / "config/runs/demo_3d.yaml").model_dump()
+    run["data"] = {"prefix": str(tmp_path / corpus), "split": "90,10"}
+    run["inference"]["prompts"] = [PROMPT]
+    folder.write("config/runs/demo_3d.yaml", run)
+    site = {
+        "runtime": {"image": str(cpu_sif)},
+        "nodes": {"cpu": {}, "default": {"count": 4, "numa_nodes": [0, 0, 0, 0]}},
+        "doctor_from_nodes": 2,
+        "folders": {"results": str(tmp_path / "scratch space")},
+    }
+    folder.write("config/site.yaml", site)
+
+    folder.snakemake(*PROFILE, "all", "--config", "runs=[demo_3d]")
+
+    out = tmp_path / "scratch space/demo_3d"
+    (start,) = events(out, "start")
+    assert (start["tags"]["ranks"], start["tags"]["hosts"]) == (8, 2)
+    metrics = folder.read_json("results/demo_3d/metrics.json")
+    assert metrics["provenance"]["image"] == f"sha256:{sha256_of(cpu_sif)}"
+    (sample,) = folder.read_json("results/demo_3d/generation/generation.json")["samples"]
+    assert sample["prompt"] == PROMPT
+    assert not list(tmp_path.rglob("x"))
+    asked = [
+        (job["Comment"].split("_")[1], job["NumTasks"], job.get("TresPerNode", "")[-5:])
+        for job in lab.jobs(folder)
+    ]
+    assert asked == [
+        ("doctor", "8", "dcu:4"),
+        ("pretrain", "8", "dcu:4"),
+        ("convert", "1", ""),
+        ("gemm", "1", "dcu:1"),
+        ("inference", "2", "dcu:2"),
+    ]
+
+
+@pytest.fixture
+def python_without_torch(tmp_path):
+    venv.create(tmp_path / "host")
+    (packages,) = (tmp_path / "host").glob("lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(("torch", "functorch")):
+            (packages / entry.name).symlink_to(entry)
+    python = tmp_path / "host/bin/python"
+    assert subprocess.run([python, "-c", "import torch"], capture_output=True).returncode
+    return python
+
+
+def test_the_demo_with_accounting_from_a_host_without_torch_in_a_bare_image(
+    python_without_torch, bare_sif, image_cache, tmp_path, tmp_path_factory
+):
+    folder = Folder(tmp_path / "work", None, [python_without_torch])
+    shorten(folder, "demo")
+    site = {"runtime": {"image": str(bare_sif)}, "folders": {"cache": str(image_cache)}}
+    folder.write("config/site.yaml", site | {"account": "physics", "qos": "normal"})
+
+    with slurm_lab(tmp_path_factory.mktemp("slurm"), accounting=True) as lab:
+        lab.reach_from_outside(folder)
+        folder.snakemake(*PROFILE, "all", "--config", "runs=[demo]")
+        recorded = lab.run("sacct", "-nXP", "--format=Account,State").split()
+        steps = [job["Comment"].split("_")[1] for job in lab.jobs(folder)]
+
+    assert steps == ["decompress", "preprocess", "pretrain", "convert", "gemm", "inference"]
+    assert recorded == ["physics|COMPLETED"] * len(steps)
+    assert folder.read_json("results/demo/metrics.json")["train"]["steps"] == 4
+    arguments = ["generate", "results/demo", "--prompt", "The Congress", "--max-new-tokens=2"]
+    assert "snakelm exec" in folder.snakelm(*arguments, status=1)
+    assert "The Congress" in folder.snakelm("exec", *arguments)
