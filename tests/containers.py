@@ -4,12 +4,12 @@ No registry is used: the base image is Debian's Python with this environment's P
 What takes long to make is kept in pytest's cache folder.
 """
 
-import os
 import platform
 import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -46,12 +46,22 @@ def apptainer():
         yield
 
 
+@contextmanager
+def _folder_in_memory():
+    """On a slow disk, writing and deleting layers takes minutes. A socket needs a short path."""
+    with tempfile.TemporaryDirectory(prefix="dockerd-") as folder:
+        run("mount", "--types", "tmpfs", "--options", "mode=711", "tmpfs", folder)
+        try:
+            yield Path(folder)
+        finally:
+            run("umount", "--lazy", folder)  # with what the daemon has left mounted in it
+
+
 @pytest.fixture(scope="session")
 def docker():
     """A private daemon, which DOCKER_HOST names. It leaves the host's network as it is."""
-    with tempfile.TemporaryDirectory(prefix="dockerd-") as scratch:  # a socket's path must be short
-        folder, host = Path(scratch), f"unix://{scratch}/socket"
-        folder.chmod(0o711)
+    with _folder_in_memory() as folder:
+        host = f"unix://{folder}/socket"
         (folder / "daemon.json").write_text("{}")
         command = ["dockerd", "--config-file", "daemon.json", "--host", host]
         command += [f"--{name}={folder / name}" for name in ("data-root", "exec-root", "pidfile")]
@@ -72,8 +82,6 @@ def docker():
             finally:
                 daemon.terminate()
                 daemon.wait(120)
-                for left_mounted in folder.glob("exec-root/netns/*"):
-                    subprocess.run(["umount", left_mounted], capture_output=True)
 
 
 @pytest.fixture(scope="session")
@@ -121,7 +129,7 @@ def base_image(docker, root_file_system):
     """The name of that file system as a Docker image, for runtime.base or runtime.image."""
     command = ["tar", "--create", "--directory", root_file_system, "."]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as archive:
-        path = f"ENV PATH={os.defpath}"
+        path = "ENV PATH=/usr/bin:/bin"
         run("docker", "import", "--change", path, "-", BASE_IMAGE, stdin=archive.stdout)
     return BASE_IMAGE
 
