@@ -77,6 +77,7 @@ def test_eight_runs_started_together_on_a_new_store_all_arrive(tmp_path, monkeyp
         serving = server(port, [sys.executable, "-m", "mlflow", "server", *options])
     WrittenRun(tmp_path, "earlier").train()
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # more would spin while the others hold the cores
     with serving:
         subprocess.run([sys.executable, "-m", "tracking.together", uri], check=True, timeout=600)
 
