@@ -21,8 +21,10 @@ from packaging.requirements import Requirement
 from snakelm.config.site import SiteConfig
 from snakelm.files import atomic_file, atomic_folder
 from snakelm.runtime import Runtime
+from snakelm.runtime.cache import key_of
 
-STACK = f"torch{metadata.version('torch').replace('+', '-')}"
+DEBIAN_PACKAGES = "python3,libstdc++6"
+STACK = key_of(DEBIAN_PACKAGES, sys.version_info[:2], metadata.version("torch"))
 BASE_IMAGE = f"snakelm-test-base:{STACK}"
 UNUSED_PARTS_OF_TORCH = ("torch/include/", "torch/test/", "torch/bin/test_", "torch/bin/protoc")
 
@@ -100,7 +102,7 @@ def _install_debian(root):
     sources = [Path("/etc/apt/sources.list.d/debian.sources"), Path("/etc/apt/sources.list")]
     unused = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "locale", "man")]
     release = platform.freedesktop_os_release()["VERSION_CODENAME"]
-    options = ["--quiet", "--variant=essential", "--include=python3", *unused]
+    options = ["--quiet", "--variant=essential", f"--include={DEBIAN_PACKAGES}", *unused]
     run("mmdebstrap", *options, release, root, next(filter(Path.exists, sources)))
     shutil.rmtree(root / "dev")  # the engines bring their own
     (root / "dev").mkdir()
