@@ -36,6 +36,11 @@ class Folder:
         assert done.returncode == status, done.stdout
         return done.stdout
 
+    def workflows(self):
+        """The process ids of those that are alive."""
+        status = json.loads(self.snakelm("status", "--json"))
+        return [int(entry.split()[0]) for entry in status["workflows"]]
+
     def edit(self, name, old, new):
         path = self.root / name
         assert old in path.read_text()

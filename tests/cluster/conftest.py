@@ -1,3 +1,5 @@
+import os
+import signal
 import sys
 
 import pytest
@@ -14,5 +16,8 @@ def lab(tmp_path_factory):
 @pytest.fixture
 def folder(lab, tmp_path, store):
     """A working folder on the lab's login node."""
-    yield Folder(tmp_path / "work", store, [*lab.inside, sys.executable], lab.variables)
+    folder = Folder(tmp_path / "work", store, [*lab.inside, sys.executable], lab.variables)
+    yield folder
+    for pid in folder.workflows():
+        os.kill(pid, signal.SIGKILL)
     lab.cancel_all()

@@ -1,6 +1,5 @@
 """Time limits, requeues, kills and failures, on a real Slurm."""
 
-import json
 import os
 import signal
 from pathlib import Path
@@ -52,10 +51,6 @@ def slow_site(folder, **site):
     folder.write("config/site.yaml", {"runtime": {"variables": variables}, "nodes": classes} | site)
 
 
-def workflows(folder):
-    return json.loads(folder.snakelm("status", "--json"))["workflows"]
-
-
 def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab, tiny, tmp_path):
     from mlflow import MlflowClient
 
@@ -67,8 +62,8 @@ def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab,
     folder.snakelm("run", "--detach", *PROFILE, *targets)
 
     orphaned.wait_for_steps(8)
-    (workflow,) = workflows(folder)
-    os.kill(int(workflow.split()[0]), signal.SIGKILL)
+    (workflow,) = folder.workflows()
+    os.kill(workflow, signal.SIGKILL)
     status = folder.snakelm("status", "orphaned")
     assert f"{orphaned.jobs()[0]['JobId']} RUNNING dcu" in status
     assert "results/orphaned/logs/pretrain.log" in status
@@ -89,7 +84,7 @@ def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab,
     requeued.hurry()
     wait_until(lambda: limited.attempts() >= 3, seconds=300, period=0.2)
     limited.hurry()
-    wait_until(lambda: not workflows(folder), seconds=600, period=3)
+    wait_until(lambda: not folder.workflows(), seconds=600, period=3)
 
     assert folder.read_json("results/orphaned/metrics.json")["train"]["steps"] == STEPS
     assert orphaned.attempts() == 1
@@ -117,7 +112,7 @@ def test_neither_a_real_failure_nor_a_cancelled_job_is_queued_again(folder, lab,
     folder.snakelm("run", "--detach", *PROFILE, *targets)
     wait_until(lambda: saved_steps(cancelled.out))
     lab.run("scancel", cancelled.jobs()[0]["JobId"])
-    wait_until(lambda: not workflows(folder), period=2)
+    wait_until(lambda: not folder.workflows(), period=2)
 
     states = [(job["JobState"], job["Restarts"]) for job in diverging.jobs() + cancelled.jobs()]
     assert states == [("FAILED", "0"), ("CANCELLED", "0")]

@@ -53,7 +53,7 @@ class Allocation:
         first = slurm("scontrol", "show", "hostnames", self.node_list).split()[0]
         return show("node", first).get("NodeAddr", first)
 
-    def srun(self, numa_nodes: Sequence[int]) -> list[str]:
+    def srun(self, numa_nodes: Sequence[int], may_stop_early: bool) -> list[str]:
         """The start of a command that runs once for each task."""
         tasks_per_node = self.tasks // self.nodes
         # With only some of a node's devices, a task's number says nothing of where its device is.
@@ -67,7 +67,8 @@ class Allocation:
             "--distribution=block",
             "--export=ALL",
             "--mpi=none",
-            "--kill-on-bad-exit=0",  # the first to exit with 75 must not cut rank 0's record short
+            # The first trainer to exit with 75 must not cut rank 0's record short.
+            f"--kill-on-bad-exit={int(not may_stop_early)}",
             f"--wait={_STRAGGLER_SECONDS}",
             *(["--cpu-bind=none", "bash", "-c", _BIND, " ".join(map(str, numa_nodes))] * is_bound),
         ]

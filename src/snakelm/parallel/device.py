@@ -13,6 +13,7 @@ from snakelm.console import warn
 from snakelm.errors import UserError
 from snakelm.launch.ranks import DEVICE_VARIABLE, Rank, has_accelerator_driver, host_name
 from snakelm.launch.stop import SCRATCH_VARIABLE
+from snakelm.perf.smi import VISIBILITY_VARIABLES
 
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
@@ -20,7 +21,6 @@ DTYPES: dict[Precision, torch.dtype] = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
 }
-_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _THREADS_ALONE = torch.get_num_threads()
 
@@ -33,7 +33,7 @@ def claim_device(rank: Rank, wanted: str = "auto") -> torch.device:
         if rank.index == 0:
             warn(f"{rank.count} ranks cannot share {accelerators} device(s), so they use the CPU")
     elif accelerators:
-        masked = not is_own_launch and any(name in os.environ for name in _VISIBILITY_VARIABLES)
+        masked = not is_own_launch and any(name in os.environ for name in VISIBILITY_VARIABLES)
         device = torch.device("cuda", accelerator_index(rank, accelerators, masked))
         torch.cuda.set_device(device)
         return device

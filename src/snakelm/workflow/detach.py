@@ -1,5 +1,6 @@
 """Starting a workflow that outlives the login."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -14,6 +15,8 @@ LOG = RESULTS / "workflow.log"
 
 def run_detached(command: Sequence[str]) -> int:
     """Stay until the workflow has passed its checks, so that a refusal is seen at once."""
+    # A script that runs this in the background ignores SIGINT, and the workflow would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     link_results(load_site())
     LOG.parent.mkdir(exist_ok=True)
     with LOG.open("ab") as log, LOG.open("rb") as reader:

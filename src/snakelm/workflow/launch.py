@@ -64,12 +64,12 @@ class Attempt:
         if self.step in DEVICE_STEPS and kind.count:
             variables[DEVICE_VARIABLE] = kind.device or "accelerator"
 
-        saved_before = self._saved_step()
-        command = [*job.srun(kind.numa_nodes), *self._in_runtime(variables)]
+        saved_before, is_training = self._saved_step(), self.step == "pretrain"
+        command = [*job.srun(kind.numa_nodes, is_training), *self._in_runtime(variables)]
         process = output.start(command, {"SLURM_RESTART_COUNT": str(job.attempt - 1)})
         # srun answers SIGTERM by killing its tasks.
         pass_on_signals(process, dict.fromkeys((signal.SIGTERM, signal.SIGUSR1), signal.SIGUSR1))
-        if self.step != "pretrain":
+        if not is_training:
             return process.wait()
         try:
             left = job.end - _LAST_CALL_SECONDS - time.time()
