@@ -26,6 +26,7 @@ dependencies:
       - requests==2.34.2
       - rich==15.0.0
       - safetensors==0.8.0
+      - sentencepiece==0.2.0
       - snakemake==9.27.2
       - snakemake-executor-plugin-slurm==2.8.0
       - snakemake-executor-plugin-slurm-jobstep==0.6.1

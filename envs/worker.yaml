@@ -18,6 +18,7 @@ dependencies:
       - requests==2.34.2
       - rich==15.0.0
       - safetensors==0.8.0
+      - sentencepiece==0.2.3
       - tokenizers==0.23.3
       - typer==0.29.1
       - zstandard==0.25.0
