@@ -6,7 +6,7 @@ rule tokenizer:
     input:
         prerequisites_of("tokenizer"),
     output:
-        DATA / "tokenizers/{key}/tokenizer.json",
+        DATA / "tokenizers/{key}/tokenizer_config.json",
     log:
         DATA / "logs/tokenizer-{key}.log",
     localrule: True

@@ -21,7 +21,7 @@ from snakelm.checkpoint.manifest import (
     describe_file,
     find_damage,
 )
-from snakelm.data.tokenizer import TOKENIZER_FILES
+from snakelm.data.tokenizer import tokenizer_files
 from snakelm.errors import UserError
 from snakelm.files import flush_to_disk
 from snakelm.models import Box, architecture_of
@@ -84,6 +84,7 @@ def write_pieces(path: Path, pieces: Mapping[str, Piece]) -> StoredFile:
 
 def copy_tokenizer(source: Path, folder: Path) -> dict[str, StoredFile]:
     """Make a checkpoint whole by itself. `source` is a folder that `Tokenizer.save` wrote."""
-    for name in TOKENIZER_FILES:
+    names = tokenizer_files(source)
+    for name in names:
         flush_to_disk(Path(shutil.copyfile(source / name, folder / name)))
-    return {name: describe_file(folder / name) for name in TOKENIZER_FILES}
+    return {name: describe_file(folder / name) for name in names}

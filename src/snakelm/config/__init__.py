@@ -1,11 +1,11 @@
 """Typed, strict run configuration. Imports no torch."""
 
+from snakelm.config.inference import InferenceConfig
 from snakelm.config.load import dump_run, load_run, parse_run
 from snakelm.config.model import ModelConfig
 from snakelm.config.paths import RunFolder
 from snakelm.config.run import (
     DataConfig,
-    InferenceConfig,
     ParallelConfig,
     Precision,
     RunConfig,

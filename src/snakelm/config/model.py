@@ -1,5 +1,6 @@
 """The `model` section."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -10,7 +11,7 @@ Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ModelConfig(Section):
-    family: Literal["gpt2"] = "gpt2"
+    family: Literal["gpt2", "glm"] = "gpt2"
     layers: PositiveInt
     hidden_size: PositiveInt
     heads: PositiveInt
@@ -27,16 +28,23 @@ class ModelConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _derive_ffn_size(cls, values: Any) -> Any:
-        if isinstance(values, dict) and isinstance(values.get("hidden_size"), int):
-            return {"ffn_size": 4 * values["hidden_size"], **values}
-        return values
+    def _fill_in_the_family(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and isinstance(hidden := values.get("hidden_size"), int)):
+            return values
+        if values.get("family") == "glm":  # three matrices of 8/3 weigh as much as two of 4
+            return {"ffn_size": 16 * math.ceil(hidden / 6), "activation": "gelu", **values}
+        return {"ffn_size": 4 * hidden, **values}
 
     @model_validator(mode="after")
     def _check_heads(self) -> "ModelConfig":
         if self.hidden_size % self.heads:
             raise ValueError(
                 f"hidden_size ({self.hidden_size}) must be a multiple of heads ({self.heads})"
+            )
+        if self.family == "glm" and (self.head_size % 2 or self.seq_length < 8):
+            raise ValueError(
+                f"glm needs an even hidden_size / heads ({self.head_size}), for its rotary "
+                f"positions, and a seq_length ({self.seq_length}) of 8 or more"
             )
         return self
 

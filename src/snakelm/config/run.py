@@ -15,11 +15,11 @@ from pydantic import (
     model_validator,
 )
 
+from snakelm.config.inference import InferenceConfig
 from snakelm.config.model import ModelConfig, Probability
-from snakelm.config.section import Section
+from snakelm.config.section import Section, Seed
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
 LARGEST_DERIVED_MICRO_BATCH = 8
 
 
@@ -58,17 +58,21 @@ def _shares(split: str) -> list[float]:
 
 
 class TokenizerFiles(Section):
-    """The user's own tokenizer: GPT-2-style BPE files, or a tokenizer.json."""
+    """The user's own tokenizer: GPT-2-style BPE files, a tokenizer.json, or icetk's model."""
 
     vocab: str | None = None
     merges: str | None = None
     file: str | None = None
+    icetk: str | None = None
     end_token: str = "<|endoftext|>"
 
     @model_validator(mode="after")
     def _check_files(self) -> "TokenizerFiles":
-        if not (self.vocab is None) == (self.merges is None) != (self.file is None):
-            raise ValueError("give either vocab and merges, or file (a tokenizer.json)")
+        kinds = sum(name is not None for name in (self.vocab, self.file, self.icetk))
+        if kinds != 1 or (self.vocab is None) != (self.merges is None):
+            raise ValueError(
+                "give either vocab and merges, file (a tokenizer.json) or icetk (ice_text.model)"
+            )
         return self
 
 
@@ -148,19 +152,6 @@ class ParallelConfig(Section):
                 "keeps its weights and gradients for the whole step. Set parallel.zero to 1."
             )
         return self
-
-
-class InferenceConfig(Section):
-    tensor: PositiveInt = 1
-    pipeline: Literal[1] = 1
-    prompts: Annotated[list[str], Field(min_length=1)] = ["The"]
-    max_new_tokens: PositiveInt = 32
-    greedy: bool = False
-    temperature: PositiveFloat = 1.0
-    top_k: NonNegativeInt = 0  # 0 keeps every token
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    seed: Seed = 1234
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
 
 
 class RunConfig(Section):

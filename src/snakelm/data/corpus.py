@@ -13,7 +13,7 @@ from snakelm.data.encoders import choose_encoder
 from snakelm.data.indexed import write_tokens
 from snakelm.data.markers import CorpusFile, total_bytes
 from snakelm.data.progress import byte_progress
-from snakelm.data.tokenizer import Tokenizer
+from snakelm.data.tokenizer import AnyTokenizer
 from snakelm.errors import UserError
 
 _DOCUMENT_OVERHEAD = 64  # in characters, so that a batch of tiny documents is bounded too
@@ -35,7 +35,7 @@ class Summary:
 
 def tokenize_corpus(
     files: Sequence[CorpusFile],
-    tokenizer: Tokenizer,
+    tokenizer: AnyTokenizer,
     prefix: Path,
     key: str = "text",
     append_end: bool = True,

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 import tokenizers
 
-from snakelm.data.tokenizer import Tokenizer
+from snakelm.data.icetk import IceTokenizer
+from snakelm.data.tokenizer import AnyTokenizer, Tokenizer
 
 # gigatoken remembers every word that it has met, so it starts afresh after this many characters.
 _CACHE_LIFETIME = 1 << 30
@@ -25,8 +26,10 @@ class Encoder(Protocol):
         """The ids of all the texts, one after another, and how many each has."""
 
 
-def choose_encoder(tokenizer: Tokenizer) -> tuple[Encoder, str | None]:
+def choose_encoder(tokenizer: AnyTokenizer) -> tuple[Encoder, str | None]:
     """The fastest exact encoder, and why that is not gigatoken, if it is not."""
+    if isinstance(tokenizer, IceTokenizer):
+        return PieceEncoder(tokenizer), None
     try:
         return FastEncoder(tokenizer), None
     except ImportError:
@@ -45,8 +48,23 @@ class ReferenceEncoder:
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         rows = [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-        lengths = np.array([len(row) for row in rows], np.int64)
-        return np.fromiter(chain.from_iterable(rows), np.uint32), lengths
+        return _flatten(rows)
+
+
+class PieceEncoder:
+    name = "sentencepiece"
+    batch_characters = 1 << 20
+
+    def __init__(self, tokenizer: IceTokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        return _flatten(self._tokenizer.encode_batch(texts))
+
+
+def _flatten(rows: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    lengths = np.array([len(row) for row in rows], np.int64)
+    return np.fromiter(chain.from_iterable(rows), np.uint32), lengths
 
 
 class FastEncoder:

@@ -118,7 +118,7 @@ def _source_settings(data: DataConfig) -> object:
 def _tokenizer_files(tokenizer: TokenizerConfig) -> dict[str, str]:
     if not isinstance(tokenizer, TokenizerFiles):
         return {}
-    return tokenizer.model_dump(include={"vocab", "merges", "file"}, exclude_none=True)
+    return tokenizer.model_dump(include={"vocab", "merges", "file", "icetk"}, exclude_none=True)
 
 
 def _tokenizer_settings(tokenizer: TokenizerConfig) -> object:

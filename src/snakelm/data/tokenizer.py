@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from snakelm.data.icetk import MODEL_FILE, IceTokenizer
 from snakelm.errors import UserError
 from snakelm.files import write_text
 
@@ -18,6 +19,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 class Tokenizer:
     """Text to ids and back. It adds no token of its own, and never truncates or pads."""
+
+    files = TOKENIZER_FILES
 
     def __init__(self, backend: tokenizers.Tokenizer, end_token: str, origin: Path) -> None:
         vocabulary = backend.get_vocab()
@@ -99,6 +102,23 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
+
+
+AnyTokenizer = Tokenizer | IceTokenizer
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MODEL_FILE, "tokenizer.json", "vocab.json"))
+
+
+def load_tokenizer(folder: Path) -> AnyTokenizer:
+    icetk = folder / MODEL_FILE
+    return IceTokenizer(icetk) if icetk.exists() else Tokenizer.load(folder)
+
+
+def tokenizer_files(folder: Path) -> tuple[str, ...]:
+    """The names of what a tokenizer's `save` put there."""
+    return (IceTokenizer if (folder / MODEL_FILE).exists() else Tokenizer).files
 
 
 def replace_surrogates(text: str) -> str:

@@ -5,10 +5,11 @@ from pathlib import Path
 from snakelm.config import TokenizerFiles
 from snakelm.config.run import TokenizerConfig
 from snakelm.data.fetch import fetch_remote
+from snakelm.data.icetk import IceTokenizer
 from snakelm.data.markers import sole_writer
 from snakelm.data.sources import HubFile
 from snakelm.data.store import DataStore
-from snakelm.data.tokenizer import TOKENIZER_FILES, Tokenizer
+from snakelm.data.tokenizer import AnyTokenizer, Tokenizer, tokenizer_files
 from snakelm.files import atomic_folder
 
 _GPT2_REPOSITORY = "openai-community/gpt2"
@@ -45,7 +46,9 @@ def gpt2_files(store: DataStore) -> tuple[Path, Path]:
     return vocab, merges
 
 
-def _from_own_files(files: TokenizerFiles) -> Tokenizer:
+def _from_own_files(files: TokenizerFiles) -> AnyTokenizer:
+    if files.icetk is not None:
+        return IceTokenizer(Path(files.icetk).expanduser())
     if files.vocab is not None and files.merges is not None:
         vocab, merges = Path(files.vocab).expanduser(), Path(files.merges).expanduser()
         return Tokenizer.from_bpe(vocab, merges, files.end_token)
@@ -53,4 +56,4 @@ def _from_own_files(files: TokenizerFiles) -> Tokenizer:
 
 
 def _is_complete(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in TOKENIZER_FILES)
+    return all((folder / name).is_file() for name in tokenizer_files(folder))

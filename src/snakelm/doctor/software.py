@@ -25,6 +25,7 @@ PACKAGE_FLOORS = {
     "requests": "2.31",
     "rich": "13",
     "safetensors": "0.4.3",
+    "sentencepiece": "0.2",
     "tokenizers": "0.20",
     "typer": "0.16",
     "zstandard": "0.22",

@@ -36,7 +36,9 @@ class KVCache:
         if self._unequal:
             self._unseen = (self._slots[: self._filled] > self._newest)[:, None, None]
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, headroom: int = 1
+    ) -> Tensor:
         if layer not in self._layers:
             self._layers[layer] = self._allocate(key), self._allocate(value)
             return ATTENTION[self._attention](query, key, value, 0.0)

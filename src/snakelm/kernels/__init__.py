@@ -1,1 +1,3 @@
 """Fused operations, each beside its plain reference."""
+
+IGNORED_LABEL = -100  # a position without a loss

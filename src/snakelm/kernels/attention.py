@@ -1,45 +1,95 @@
-"""Causal attention: PyTorch's fused kernel, and a plain path for devices without one."""
+"""Attention: PyTorch's fused kernel, and a plain path for devices without one."""
 
 import warnings
-from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# (query, key, value, dropout probability) -> output. Tensors are [batch, heads, length, head size].
-Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 AttentionKind = Literal["fused", "plain"]
 
 QUERY_TILE = 256
 
 
-def fused_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
-    return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+class Attention(Protocol):
+    def __call__(
+        self,
+        query: Tensor,  # all three are [batch, heads, length, head size]
+        key: Tensor,
+        value: Tensor,
+        dropout: float = 0.0,
+        context: Tensor | None = None,
+        headroom: int = 1,
+    ) -> Tensor:
+        """A token sees those before it, and the first `context[row]` wherever they are.
+
+        Scores may be `headroom` times larger than the tensors' type can hold.
+        """
 
 
-def plain_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
-    """Matrix products and a softmax. Each tile of queries meets only the keys that it may see."""
+def fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float = 0.0,
+    context: Tensor | None = None,
+    headroom: int = 1,  # the kernels keep scores in fp32
+) -> Tensor:
+    if context is None:
+        return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+    slots = torch.arange(query.size(2), device=query.device)
+    return F.scaled_dot_product_attention(
+        query, key, value, ~_unseen(slots, slots, context), dropout
+    )
+
+
+def plain_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float = 0.0,
+    context: Tensor | None = None,
+    headroom: int = 1,
+) -> Tensor:
+    """Matrix products and a softmax. Without a context, a tile of queries meets no later keys."""
     length = query.size(2)
-    query = query * query.size(3) ** -0.5  # before the product, which keeps fp16 in range
-    positions = torch.arange(length, device=query.device)
+    slots = torch.arange(length, device=query.device)
     tiles = []
     for start in range(0, length, QUERY_TILE):
-        stop = min(start + QUERY_TILE, length)
-        scores = query[:, :, start:stop] @ key[:, :, :stop].mT
-        scores.masked_fill_(positions[:stop] > positions[start:stop, None], -torch.inf)
-        weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
-        tiles.append(F.dropout(weights, dropout) @ value[:, :, :stop])
+        tile = slice(start, start + QUERY_TILE)
+        keys = slice(tile.stop if context is None else length)
+        unseen = _unseen(slots[tile], slots[keys], context)
+        weights = attention_weights(query[:, :, tile], key[:, :, keys], unseen, headroom)
+        tiles.append(F.dropout(weights, dropout) @ value[:, :, keys])
     return torch.cat(tiles, 2)
+
+
+def attention_weights(query: Tensor, key: Tensor, unseen: Tensor | None, headroom: int) -> Tensor:
+    headroom = headroom if query.dtype == torch.float16 else 1
+    scores = (query * (query.size(3) ** -0.5 / headroom)) @ key.mT  # scaled first, to stay in range
+    if headroom > 1:
+        scores = scores.float() * headroom
+    if unseen is not None:
+        scores.masked_fill_(unseen, -torch.inf)
+    return scores.softmax(-1, dtype=torch.float32).to(query.dtype)
+
+
+def _unseen(queries: Tensor, keys: Tensor, context: Tensor | None) -> Tensor:
+    later = keys > queries[:, None]
+    return later if context is None else later & (keys >= context[:, None, None, None])
 
 
 ATTENTION: dict[AttentionKind, Attention] = {"fused": fused_attention, "plain": plain_attention}
 
 
 def probe_attention(
-    device: torch.device, dtype: torch.dtype, head_size: int, dropout: float = 0.0
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    dropout: float = 0.0,
+    has_context: bool = False,
 ) -> AttentionKind:
     """Choose the fused kernel if one runs here, forwards and backwards, with the right answer.
 
@@ -54,11 +104,12 @@ def probe_attention(
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         query, key, value = noise.to(device, dtype, copy=True).requires_grad_()
+        context = torch.tensor([5], device=device) if has_context else None
         try:
             with sdpa_kernel(kernels):
-                fused_attention(query, key, value, dropout).sum().backward()
-                output = fused_attention(query, key, value)
+                fused_attention(query, key, value, dropout, context).sum().backward()
+                output = fused_attention(query, key, value, 0.0, context)
         except (RuntimeError, ImportError, OSError):
             return "plain"
-        agrees = torch.allclose(output, plain_attention(query, key, value), atol=0.05)
+        agrees = torch.allclose(output, plain_attention(query, key, value, 0.0, context), atol=0.05)
     return "fused" if agrees else "plain"

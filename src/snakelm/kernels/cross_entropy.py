@@ -7,7 +7,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-IGNORED_LABEL = -100
+from snakelm.kernels import IGNORED_LABEL
+
 # Not -inf: a rank whose rows are all padding must still get a finite log-sum-exp.
 _PADDING_LOGIT = -1e30
 

@@ -2,12 +2,17 @@
 
 from snakelm.config import ModelConfig
 from snakelm.models.architecture import Architecture, Box, Fused, Weight
+from snakelm.models.glm import GLMArchitecture
 from snakelm.models.gpt2 import GPT2Architecture
 
-__all__ = ["Architecture", "Box", "Fused", "Weight", "architecture_of"]
+__all__ = ["Architecture", "Box", "Fused", "Weight", "architecture_of", "family_of"]
 
-_FAMILIES: dict[str, type[Architecture]] = {"gpt2": GPT2Architecture}
+_FAMILIES: dict[str, type[Architecture]] = {"gpt2": GPT2Architecture, "glm": GLMArchitecture}
+
+
+def family_of(config: ModelConfig) -> type[Architecture]:
+    return _FAMILIES[config.family]
 
 
 def architecture_of(config: ModelConfig) -> Architecture:
-    return _FAMILIES[config.family](config)
+    return family_of(config)(config)

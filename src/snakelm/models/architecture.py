@@ -2,9 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
 
 from snakelm.config import ModelConfig
 
@@ -13,6 +16,9 @@ if TYPE_CHECKING:
     from snakelm.models.layers import Stage
 
 VOCAB_MULTIPLE = 128
+
+# A training sample: `tokens`, `labels`, and any further keywords of the family's stages.
+Example = dict[str, np.ndarray]
 
 # A part of a whole weight: the indices that it covers on each axis.
 Box = tuple[range, ...]
@@ -74,12 +80,24 @@ class Weight:
 class Architecture(ABC):
     """A family at one size. FLOPs count matrix products alone, and a multiply-add as 2."""
 
+    has_context: ClassVar[bool] = False  # whether the first tokens see each other both ways
+    export_format: ClassVar[str] = "hf"  # of a run's model/
+    marker_ids: Sequence[int] = ()  # labels that the training task adds to the text
+
     def __init__(self, config: ModelConfig) -> None:
         if config.vocab_size is None:
             raise ValueError("model.vocab_size must be filled in first, from the tokenizer")
         self.config = config
         self.vocab_size = config.vocab_size
         self.padded_vocab_size = math.ceil(config.vocab_size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+    @staticmethod
+    def vocab_size_for(tokenizer_size: int) -> int:
+        return tokenizer_size
+
+    def example(self, sample: np.ndarray, seed: Sequence[int]) -> Example:
+        """The task for `seq_length + 1` tokens of text. By default, to predict each next one."""
+        return {"tokens": sample[:-1], "labels": sample[1:]}
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
@@ -98,13 +116,26 @@ class Architecture(ABC):
     @abstractmethod
     def declare_weights(self) -> dict[str, Weight]: ...
 
-    @abstractmethod
+    def token_embedding(self) -> Weight:
+        """It is also the output layer."""
+        shape, std = (self.padded_vocab_size, self.config.hidden_size), self.config.init_std
+        return Weight(shape, axis=0, tied=True, std=std, real_rows=self.vocab_size)
+
+    def in_each_layer(self, block: Mapping[str, Weight]) -> dict[str, Weight]:
+        layers = range(self.config.layers)
+        return {f"blocks.{i}.{name}": weight for i in layers for name, weight in block.items()}
+
     def layer_flops(self) -> list[int]:
         """Forward FLOPs of each layer, for one sample."""
+        length, hidden = self.config.seq_length, self.config.hidden_size
+        block = [w.shape for name, w in self.weights.items() if name.startswith("blocks.0.")]
+        linear = 2 * length * sum(math.prod(shape) for shape in block if len(shape) == 2)
+        attention = 4 * length**2 * hidden  # the full square, masked part included
+        return [linear + attention] * self.config.layers
 
-    @abstractmethod
     def head_flops(self) -> int:
         """Forward FLOPs of the output layer, for one sample."""
+        return 2 * self.config.seq_length * self.config.hidden_size * self.padded_vocab_size
 
     @abstractmethod
     def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":

@@ -80,7 +80,9 @@ class Cache(Protocol):
     def positions(self) -> Tensor:
         """Of the tokens now being fed: [batch, length]."""
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, headroom: int = 1
+    ) -> Tensor:
         """Store `key` and `value`, and attend. All are [batch, heads, length, head size]."""
 
 
@@ -88,8 +90,9 @@ class Stage(nn.Module):
     """A run of a model's layers: the whole model, or one stage of a pipeline.
 
     Called with token ids (the first stage) or the stage before's output, and the keywords
-    `labels`, `loss_scale`, `seed` and `cache`. The last stage returns `loss_scale` times the
-    summed loss or, without labels, the hidden states that `logits` takes.
+    `labels`, `loss_scale`, `seed`, `cache` and those of the family's `Example`. The last stage
+    returns `loss_scale` times the summed loss or, without labels, the hidden states that `logits`
+    takes.
     """
 
     blocks: nn.ModuleDict

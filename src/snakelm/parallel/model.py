@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from snakelm.config import RunConfig
+from snakelm.kernels import IGNORED_LABEL
 from snakelm.kernels.attention import AttentionKind
 from snakelm.models import Architecture, Box, Weight
 from snakelm.models.architecture import share_of
@@ -122,6 +123,12 @@ class ShardedModel:
                 if isinstance(module, FSDPModule):
                     module.reshard()  # a gathered copy would miss later changes to the shards
         return loss
+
+    def own_targets(self, batches: Sequence[MicroBatch]) -> Tensor | int:
+        """This rank's share of the number of labels that count."""
+        if self.mesh.tensor_rank or self.mesh.pipeline_rank:
+            return 0
+        return sum((batch.labels != IGNORED_LABEL).sum() for batch in batches)
 
     def _own_share(self, losses: list[Tensor]) -> Tensor:
         if losses and self.mesh.tensor_rank == 0:

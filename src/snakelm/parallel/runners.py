@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -19,9 +19,10 @@ class MicroBatch:
     tokens: Tensor  # [samples, length]
     labels: Tensor
     seed: int | None = None  # of the dropout masks
+    extras: dict[str, Tensor] = field(default_factory=dict)  # what else the family's stages take
 
     def keywords(self, loss_scale: float) -> dict[str, Any]:
-        return {"labels": self.labels, "seed": self.seed, "loss_scale": loss_scale}
+        return {"labels": self.labels, "seed": self.seed, "loss_scale": loss_scale, **self.extras}
 
 
 class Runner(Protocol):

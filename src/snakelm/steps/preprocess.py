@@ -7,7 +7,7 @@ from snakelm.data.corpus import tokenize_corpus
 from snakelm.data.indexed import token_paths
 from snakelm.data.markers import remove_leftovers, sole_writer
 from snakelm.data.store import DataStore, check_local_inputs
-from snakelm.data.tokenizer import Tokenizer
+from snakelm.data.tokenizer import load_tokenizer
 from snakelm.data.vocabulary import stored_tokenizer
 from snakelm.steps.decompress import corpus_files
 from snakelm.tracking.events import log_step
@@ -32,7 +32,7 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
         remove_leftovers(prefix.parent)
         params = {"tokenizer": tokenizer_folder.name, "text_key": run.data.text_key}
         with log_step(store.events(run)["preprocess"], params) as log:
-            tokenizer = Tokenizer.load(tokenizer_folder)
+            tokenizer = load_tokenizer(tokenizer_folder)
             summary = tokenize_corpus(files, tokenizer, prefix, run.data.text_key)
             log.emit("encoder", name=summary.encoder)
             log.metrics.update(

@@ -6,6 +6,7 @@ import torch
 
 from snakelm.config import Precision, RunConfig
 from snakelm.kernels.attention import AttentionKind, probe_attention
+from snakelm.models import family_of
 from snakelm.parallel.device import DTYPES, device_name
 from snakelm.perf.devices import find_device
 
@@ -32,8 +33,9 @@ def choose_arithmetic(run: RunConfig, device: torch.device) -> Arithmetic:
     torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     attention = run.train.attention
     if attention == "auto":
-        dropout = run.model.dropout_at("attention")
-        attention = probe_attention(device, DTYPES[precision], run.model.head_size, dropout)
+        model, dtype = run.model, DTYPES[precision]
+        dropout, has_context = model.dropout_at("attention"), family_of(model).has_context
+        attention = probe_attention(device, dtype, model.head_size, dropout, has_context)
     return Arithmetic(precision, attention)
 
 

@@ -174,12 +174,13 @@ class _Loop:
         state.val_loss, state.val_samples = None, 0
         if not samples:
             return
-        started, losses = time.perf_counter(), []
+        started, sums = time.perf_counter(), []
         read = partial(self.corpus.read, self.corpus.validation(samples))
         for first in range(0, samples, batch_size):
             self.watchdog.tick()
-            losses.append(self.trainer.evaluate(read, first))
-        loss, seconds = sum(losses) / len(losses), time.perf_counter() - started
+            sums.append(self.trainer.evaluate(read, first))
+        losses, targets = zip(*sums, strict=True)
+        loss, seconds = sum(losses) / sum(targets), time.perf_counter() - started
         self.journal.emit("validation", after_step=state.step, val_loss=loss, seconds=seconds)
         self.journal.say(f"step {state.step}  validation loss {loss:.4f}")
         state.val_loss, state.val_samples = loss if math.isfinite(loss) else None, samples

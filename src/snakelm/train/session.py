@@ -8,11 +8,12 @@ from snakelm.checkpoint.manifest import MANIFEST, Manifest, find_damage, list_ch
 from snakelm.config import RunConfig, RunFolder
 from snakelm.console import say, warn
 from snakelm.data.indexed import TokenFile
-from snakelm.data.tokenizer import Tokenizer
+from snakelm.data.tokenizer import load_tokenizer
 from snakelm.errors import UserError
 from snakelm.launch.ranks import current_rank
 from snakelm.launch.stop import catch_stop_signals
 from snakelm.launch.torchrun import run_on_ranks
+from snakelm.models import family_of
 from snakelm.tracking.events import read_events
 from snakelm.tracking.records import Trained
 from snakelm.train.job import Job, check_resumable, idle_changes, newest_manifest
@@ -54,10 +55,10 @@ def _work(job: Job) -> bool:
 
 
 def _vocab_size(run: RunConfig, tokenizer: Path) -> int:
-    needed = Tokenizer.load(tokenizer).vocab_size
+    needed = family_of(run.model).vocab_size_for(load_tokenizer(tokenizer).vocab_size)
     if (run.model.vocab_size or needed) < needed:
         raise UserError(
-            f"model.vocab_size ({run.model.vocab_size}) is below the tokenizer's {needed}. "
+            f"model.vocab_size ({run.model.vocab_size}) is below the {needed} that it needs. "
             "Leave the key out, or set tokenizer to the one that made the token files."
         )
     return run.model.vocab_size or needed

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from snakelm.checkpoint.manifest import TrainingState
 from snakelm.config import RunConfig
 from snakelm.models import Architecture
+from snakelm.models.architecture import Example
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.model import ShardedModel
 from snakelm.parallel.runners import MicroBatch
@@ -18,8 +18,8 @@ from snakelm.train.arithmetic import choose_arithmetic
 from snakelm.train.optimizer import ShardedAdamW
 from snakelm.train.schedule import learning_rate
 
-# Global positions -> [samples, seq_length + 1] token ids.
-ReadSamples = Callable[[range], np.ndarray]
+# Global positions -> their examples, stacked.
+ReadSamples = Callable[[range], Example]
 
 LARGEST_LOSS_SCALE = 2.0**32
 DIVERGED_FACTOR = 4  # times the loss of a blind guess
@@ -59,10 +59,11 @@ class Trainer:
         size, batches = self.run.micro_batch_size, []
         starts = range(first, first + self.run.train.global_batch_size, size)
         for start in starts[self.mesh.data_rank :: self.mesh.layout.data]:
-            samples = torch.from_numpy(read(range(start, start + size))).to(self.mesh.device)
+            examples = read(range(start, start + size))
+            parts = {k: torch.from_numpy(v).to(self.mesh.device) for k, v in examples.items()}
             digest = hashlib.sha256(f"{self.run.train.seed} {start}".encode()).digest()
             seed = int.from_bytes(digest[:7], "little") if dropout else None
-            batches.append(MicroBatch(samples[:, :-1].contiguous(), samples[:, 1:], seed))
+            batches.append(MicroBatch(parts.pop("tokens"), parts.pop("labels"), seed, parts))
         return batches
 
     def step(self, batches: Sequence[MicroBatch]) -> StepResult:
@@ -70,16 +71,20 @@ class Trainer:
         state, train = self.state, self.run.train
         scale = state.loss_scale or 1.0
         loss = self.model.backward(batches, scale / self._tokens_per_step)
-        summed_loss, squared_norm = self.mesh.sum([loss, self.optimizer.squared_norm()])
+        summed_loss, targets, squared_norm = self.mesh.sum(
+            [loss, self.model.own_targets(batches), self.optimizer.squared_norm()]
+        )
+        # The mean is over the labels that count, whose number is known only now.
+        gradient_scale = scale * (targets / self._tokens_per_step)
         result = StepResult(
-            loss=summed_loss / self._tokens_per_step,
-            grad_norm=math.sqrt(squared_norm) / scale,
+            loss=summed_loss / targets,
+            grad_norm=math.sqrt(squared_norm) / gradient_scale,
             lr=learning_rate(train, state.step + 1),
             loss_scale=state.loss_scale,
         )
         if not result.skipped:
             excess = result.grad_norm / train.clip_grad_norm if train.clip_grad_norm else 1.0
-            self.optimizer.update(result.lr, scale * max(1.0, excess), state.updates)
+            self.optimizer.update(result.lr, gradient_scale * max(1.0, excess), state.updates)
             state.updates += 1
 
         state.step += 1
@@ -102,7 +107,7 @@ class Trainer:
             state.loss_scale = min(LARGEST_LOSS_SCALE, state.loss_scale * 2)
             state.steps_at_scale = 0
 
-    def evaluate(self, read: ReadSamples, first: int) -> float:
-        """The mean loss of one global batch."""
-        loss = self.model.evaluate(self.batches(read, first, dropout=False))
-        return self.mesh.sum([loss])[0] / self._tokens_per_step
+    def evaluate(self, read: ReadSamples, first: int) -> list[float]:
+        """The summed loss of one global batch, and the number of its labels."""
+        batches = self.batches(read, first, dropout=False)
+        return self.mesh.sum([self.model.evaluate(batches), self.model.own_targets(batches)])

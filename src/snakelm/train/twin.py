@@ -10,13 +10,15 @@ from torch import Tensor
 
 from snakelm.checkpoint.manifest import TrainingState
 from snakelm.config import Precision, RunConfig
+from snakelm.kernels import IGNORED_LABEL
 from snakelm.kernels.cross_entropy import plain_linear_cross_entropy
 from snakelm.models import architecture_of
-from snakelm.models.architecture import slices_within
+from snakelm.models.architecture import Example, slices_within
 from snakelm.models.weights import InitialWeights, WeightSource
 from snakelm.parallel.mesh import Mesh, open_mesh
 from snakelm.parallel.model import Shard
 from snakelm.train.arithmetic import choose_arithmetic
+from snakelm.train.samples import stack_examples
 from snakelm.train.trainer import Trainer
 
 
@@ -42,11 +44,16 @@ class PlainTrainer:
             weight_decay=train.weight_decay,
         )
 
-    def step(self, samples: Tensor) -> tuple[float, float]:
+    def step(self, examples: Example) -> tuple[float, float]:
         """The loss and the gradient norm. The clipped gradients stay in the parameters."""
-        hidden, labels = self.model(samples[:, :-1]).flatten(0, 1), samples[:, 1:].flatten()
+        parts = {key: torch.from_numpy(values) for key, values in examples.items()}
+        tokens, labels = parts.pop("tokens"), parts.pop("labels").flatten()
         loss = plain_linear_cross_entropy(
-            hidden, self.model.tokens.weight, labels, self.architecture.vocab_size, 1 / len(labels)
+            self.model(tokens, **parts).flatten(0, 1),
+            self.model.tokens.weight,
+            labels,
+            self.architecture.vocab_size,
+            1 / int((labels != IGNORED_LABEL).sum()),
         )
         self.optimizer.zero_grad()
         loss.backward()
@@ -75,6 +82,9 @@ def _compare(twin: RunConfig, mesh: Mesh) -> dict[str, float]:
     shape = (train.steps * train.global_batch_size, twin.model.seq_length + 1)
     samples = np.random.default_rng(train.seed).integers(architecture.vocab_size, size=shape)
 
+    def read(positions: range) -> Example:
+        return stack_examples(architecture, samples[positions], train.seed, positions)
+
     plain = PlainTrainer(source, twin)
     initial = {name: values.detach().clone() for name, values in plain.parameters.items()}
     trainer = Trainer(architecture, twin, mesh, TrainingState(data_fingerprint="", settings={}))
@@ -82,8 +92,8 @@ def _compare(twin: RunConfig, mesh: Mesh) -> dict[str, float]:
 
     seen: dict[str, list[float]] = {"loss": [], "gradient norm": [], "gradients": []}
     for first in range(0, len(samples), train.global_batch_size):
-        result = trainer.step(trainer.batches(samples.__getitem__, first))
-        loss, norm = plain.step(torch.from_numpy(samples[first : first + train.global_batch_size]))
+        result = trainer.step(trainer.batches(read, first))
+        loss, norm = plain.step(read(range(first, first + train.global_batch_size)))
         seen["loss"].append(abs(result.loss / loss - 1))
         seen["gradient norm"].append(abs(result.grad_norm / norm - 1))
         for shard in trainer.model.shards:  # the fused update leaves them unscaled and clipped

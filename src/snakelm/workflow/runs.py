@@ -61,7 +61,7 @@ class Runs:
         return [f"{self.store.token_prefix(self[name])}{suffix}" for suffix in (".bin", ".idx")]
 
     def tokenizer_file(self, name: str) -> Path:
-        return self.store.tokenizer(self[name].tokenizer) / "tokenizer.json"
+        return self.store.tokenizer(self[name].tokenizer) / "tokenizer_config.json"
 
     def sharing(self, key: str) -> str:
         """A run that uses the data store's entry `key`. Any of them would make the same files."""

@@ -1,4 +1,4 @@
-"""GPT-2: its sharding table and FLOP count. The modules are in `modules.py`."""
+"""GPT-2: its sharding table. The modules are in `modules.py`."""
 
 import math
 from typing import TYPE_CHECKING
@@ -33,31 +33,12 @@ class GPT2Architecture(Architecture):
             "mlp.down.bias": bias,
         }
         return {
-            "tokens.weight": Weight(
-                (self.padded_vocab_size, hidden),
-                axis=0,
-                tied=True,
-                std=std,
-                real_rows=self.vocab_size,
-            ),
+            "tokens.weight": self.token_embedding(),
             "positions.weight": Weight((config.seq_length, hidden), axis=0, std=std),
-            **{
-                f"blocks.{layer}.{name}": weight
-                for layer in range(config.layers)
-                for name, weight in block.items()
-            },
+            **self.in_each_layer(block),
             "final_norm.weight": gain,
             "final_norm.bias": bias,
         }
-
-    def layer_flops(self) -> list[int]:
-        length, hidden, ffn = self.config.seq_length, self.config.hidden_size, self.config.ffn_size
-        linear = 2 * length * hidden * (4 * hidden + 2 * ffn)
-        attention = 4 * length**2 * hidden  # the full square, masked half included
-        return [linear + attention] * self.config.layers
-
-    def head_flops(self) -> int:
-        return 2 * self.config.seq_length * self.config.hidden_size * self.padded_vocab_size
 
     def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":
         import torch
