@@ -27,7 +27,6 @@ dependencies:
       - rich==15.0.0
       - safetensors==0.8.0
       - sentencepiece==0.2.0
-      - sentencepiece==0.2.0
       - snakemake==9.27.2
       - snakemake-executor-plugin-slurm==2.8.0
       - snakemake-executor-plugin-slurm-jobstep==0.6.1

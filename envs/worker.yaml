@@ -19,7 +19,6 @@ dependencies:
       - rich==15.0.0
       - safetensors==0.8.0
       - sentencepiece==0.2.3
-      - sentencepiece==0.2.3
       - tokenizers==0.23.3
       - typer==0.29.1
       - zstandard==0.25.0

@@ -9,6 +9,7 @@ from snakemake.settings.types import DeploymentMethod
 from snakelm.cluster.request import RESOURCES
 from snakelm.console import TERMINAL_VARIABLE
 from snakelm.errors import UserError
+from snakelm.runtime.worker import CONDA_VARIABLE
 from snakelm.workflow.project import Project
 from snakelm.workflow.runs import RESULTS, RUN_NAME, run_folder
 
@@ -41,7 +42,7 @@ shell.prefix(f'set -euo pipefail; launch() {{{{ exec {LAUNCH} "$@"; }}}}; ')
 if sys.stderr.isatty() and not project.config.cluster:
     os.environ[TERMINAL_VARIABLE] = os.ttyname(sys.stderr.fileno())
 if DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method:
-    os.environ["SNAKELM_CONDA"] = "1"
+    os.environ[CONDA_VARIABLE] = "1"
 
 
 wildcard_constraints:

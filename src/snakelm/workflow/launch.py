@@ -120,7 +120,7 @@ def exec_in_runtime(arguments: list[str]) -> None:
     """Become a snakelm command in the site's runtime. Arguments that name paths are visible."""
     site = load_site()
     runtime = Runtime(site)
-    runtime.check(on_cluster=True)  # this may be a login node
+    runtime.check(on_cluster=site.runtime.engine != "docker")  # this may be a login node
     runtime.prepare()
     named = [Path(argument.rpartition("=")[2]) for argument in arguments]
     paths = [Path.cwd(), RESULTS, site.data_folder, *named]
