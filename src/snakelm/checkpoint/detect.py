@@ -2,14 +2,15 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from snakelm.checkpoint.formats.huggingface.config import CONFIG, read_config
 from snakelm.checkpoint.formats.huggingface.files import download
 from snakelm.checkpoint.manifest import MANIFEST, Manifest, list_checkpoints
 from snakelm.config import ModelConfig, RunFolder
-from snakelm.data.tokenizer import Tokenizer
+from snakelm.data.tokenizer import AnyTokenizer, has_tokenizer, load_tokenizer
 from snakelm.errors import UserError
 
 if TYPE_CHECKING:
@@ -32,9 +33,8 @@ class FoundModel(ABC):
     @abstractmethod
     def open(self) -> "StoredModel": ...
 
-    def load_tokenizer(self) -> Tokenizer | None:
-        present = any((self.folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
-        return Tokenizer.load(self.folder) if present else None
+    def load_tokenizer(self) -> AnyTokenizer | None:
+        return load_tokenizer(self.folder) if has_tokenizer(self.folder) else None
 
     @property
     def run_folder(self) -> RunFolder | None:
@@ -73,7 +73,7 @@ class _HuggingFace(FoundModel):
 _FORMATS: tuple[type[FoundModel], ...] = (_Native, _HuggingFace)
 
 
-def find_model(source: str | Path) -> FoundModel:
+def find_model(source: str | Path, assumed: Mapping[str, Any] = {}) -> FoundModel:
     """`source` is a model's folder, a `checkpoints/` or run folder, or a name on the hub."""
     path = Path(source).expanduser()
     if path.is_file():

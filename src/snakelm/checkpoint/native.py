@@ -44,10 +44,15 @@ class NativeCheckpoint:
             for name, start in stored.starts.items():
                 self._pieces[name].append((file, start))
 
-    def check_weights(self) -> None:
+    quantization = None
+
+    def read_quantized(self, name: str, box: Box) -> None:
+        return None
+
+    def check_weights(self, rank: int = 0, ranks: int = 1) -> None:
         """Hold everything but the optimiser's files against its checksum."""
         files = [f for f in self.manifest.files.items() if not f[0].startswith("optimizer-")]
-        if damage := find_damage(self.folder, files):
+        if damage := find_damage(self.folder, files[rank::ranks]):
             raise UserError(f"{damage}. Use an earlier checkpoint.")
 
     def read(self, name: str, box: Box) -> Tensor:

@@ -3,13 +3,16 @@
 import itertools
 import math
 import zlib
-from typing import Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snakelm.models.architecture import Architecture, Box, overlap, slices_within
+
+if TYPE_CHECKING:
+    from snakelm.kernels.quantized import Quantized
 
 TILE = 256
 
@@ -23,8 +26,16 @@ class WeightSource(Protocol):
 
 
 class StoredModel(WeightSource, Protocol):
-    def check_weights(self) -> None:
-        """Raise UserError if the files are unsound. It may read every byte of them."""
+    """Files of weights. `read` expands those that are stored quantised."""
+
+    @property
+    def quantization(self) -> Literal["int8", "int4"] | None: ...
+
+    def check_weights(self, rank: int = 0, ranks: int = 1) -> None:
+        """Raise UserError if the files are unsound. Between them, the ranks may read every byte."""
+
+    def read_quantized(self, name: str, box: Box) -> "Quantized | None":
+        """The stored integers and scales of that part, or None if the weight has none."""
 
 
 class InitialWeights:

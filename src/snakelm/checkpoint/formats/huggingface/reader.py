@@ -32,7 +32,12 @@ class HuggingFaceCheckpoint:
             if original not in self._stored and copy in self._stored:
                 self._stored[original] = self._stored.pop(copy)
 
-    def check_weights(self) -> None:
+    quantization = None
+
+    def read_quantized(self, name: str, box: Box) -> None:
+        return None
+
+    def check_weights(self, rank: int = 0, ranks: int = 1) -> None:
         """Hold the files against config.json: every weight, in its shape, and nothing else."""
         remedy = f"Check that {CONFIG} and the weights belong together."
         unused = set(self._stored)

@@ -11,12 +11,12 @@ from snakelm.checkpoint.formats.huggingface.config import write_config, write_js
 from snakelm.checkpoint.formats.huggingface.families import FAMILIES
 from snakelm.checkpoint.formats.huggingface.files import INDEX_SUFFIX, SAFETENSORS
 from snakelm.checkpoint.shards import in_shards
-from snakelm.data.tokenizer import Tokenizer
+from snakelm.data.tokenizer import AnyTokenizer
 from snakelm.models.weights import WeightSource
 
 
 def write_huggingface(
-    source: WeightSource, tokenizer: Tokenizer | None, folder: Path, shard_bytes: int
+    source: WeightSource, tokenizer: AnyTokenizer | None, folder: Path, shard_bytes: int
 ) -> None:
     contents: dict[Path, list[str]] = {}
     total_bytes = 0
