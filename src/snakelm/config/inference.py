@@ -2,23 +2,54 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from snakelm.config.section import Section, Seed
+
+Word = Annotated[str, Field(min_length=1)]
+
+_FILE_KEYS = ("prompts_file", "start_ids", "glm_config", "stop_words_csv", "bad_words_csv")
 
 
 class InferenceConfig(Section):
     tensor: PositiveInt = 1
-    pipeline: Literal[1] = 1
+    pipeline: PositiveInt = 1
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    quantize: Literal["int8", "int4"] | None = None
+
     prompts: Annotated[list[str], Field(min_length=1)] = ["The"]
-    max_new_tokens: PositiveInt = 32
+    prompts_file: str | None = None  # instead: a prompt on each line
+    start_ids: str | None = None  # instead: a start_ids.csv
+    glm_config: str | None = None  # a glm_config.ini, which fills in the keys that are not set
+    batch_size: PositiveInt = 16  # prompts at a time
+
+    max_new_tokens: PositiveInt = 32  # for each blank, where a prompt has several
     greedy: bool = False
     temperature: PositiveFloat = 1.0
     top_k: NonNegativeInt = 0  # 0 keeps every token
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     seed: Seed = 1234
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    beams: PositiveInt = 1  # above 1, beam search takes the place of sampling
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1.0
+    repetition_penalty: PositiveFloat = 1.0
+
+    end_id: NonNegativeInt | None = None  # besides the model's own
+    stop_words: list[Word] = []
+    bad_words: list[Word] = []
+    stop_words_csv: str | None = None  # these two hold ids, in FasterTransformer's form
+    bad_words_csv: str | None = None
+
+    @model_validator(mode="after")
+    def _check_one_origin(self) -> "InferenceConfig":
+        has_prompts = self.prompts != InferenceConfig.model_fields["prompts"].default
+        if has_prompts + (self.prompts_file is not None) + (self.start_ids is not None) > 1:
+            raise ValueError("give only one of prompts, prompts_file and start_ids")
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
 
     def files(self) -> dict[str, str]:
         """The paths that these settings name, by key."""
-        return {}
+        return {key: path for key in _FILE_KEYS if (path := getattr(self, key)) is not None}

@@ -50,8 +50,8 @@ def decode(
     token_times = []
     while True:
         tokens = sample(stage.logits(hidden))
-        if model.group is not None:  # ranks that chose differently would wait on each other
-            dist.broadcast(tokens, group=model.group, group_src=0)
+        if model.tensor_group is not None:  # ranks that chose differently would wait on each other
+            dist.broadcast(tokens, group=model.tensor_group, group_src=0)
         chosen = tokens.tolist()
         token_times.append(time.perf_counter())
         if NO_TOKEN in chosen:
