@@ -1,6 +1,7 @@
 """The runs and the package as users get them."""
 
 import json
+import re
 import subprocess
 import sys
 import sysconfig
@@ -12,17 +13,15 @@ from snakelm.config.paths import shipped_project
 
 def test_every_shipped_run_resolves(folder):
     names = [path.stem for path in (folder.root / "config/runs").glob("*.yaml")]
+    names.remove("glm_130b")  # test_glm_recipe.py gives it weights
     output = folder.snakemake("--dry-run", "--config", f"runs=[{','.join(names)}]")
     assert output.count("rule pretrain:") == len(names) >= 5
 
 
 def test_all_is_the_recipes_under_a_slurm_profile(folder):
-    mine = {"model": {"layers": 1, "hidden_size": 8, "heads": 1}, "data": {"source": "later.txt"}}
-    folder.write("config/runs/later.yaml", mine)
-    folder.edit("config/config.yaml", "recipes: [", "recipes: [later, ")
     output = folder.snakemake("--profile", "slurm-dcu", "--dry-run", "all")
-    (folder.root / "config/runs/later.yaml").unlink()
-    assert "later is left out" in output
+    assert "glm_130b is left out" in output
+    assert "weights: no file matches weights/glm-130b-sat.tar.part_*" in output
     for name in ("gpt2", "gpt2_345m", "gpt2_13b"):
         assert f"results/{name}/metrics.json" in output
     assert "results/demo/" not in output
@@ -37,6 +36,17 @@ def test_the_3d_demo_runs_the_whole_chain(folder):
     metrics = json.loads((folder.root / "results/demo_3d/metrics.json").read_text())
     assert metrics["device"]["count"] == 8
     assert metrics["train"]["val_loss"] < 10
+
+
+@pytest.mark.slow
+def test_the_glm_demo_fills_blanks_on_two_ranks(folder):
+    folder.edit("config/runs/demo_glm.yaml", "steps: 200", "steps: 10")
+    folder.snakemake("results/demo_glm/metrics.json")
+    generated = folder.read_json("results/demo_glm/generation/generation.json")
+    assert generated["tensor"] == 2
+    text = generated["samples"][0]["text"]
+    assert re.fullmatch(r"The Congress of the.* has passed.* for the people\.", text, re.DOTALL)
+    assert "MASK" not in text
 
 
 @pytest.mark.slow

@@ -62,8 +62,17 @@ def listed_runs(wildcards):
 
 
 @checked
-def training_data(wildcards):
-    return [*runs.token_files(wildcards.run), runs.tokenizer_file(wildcards.run)]
+def training_inputs(wildcards):
+    return runs.training_inputs(wildcards.run)
+
+
+@checked
+def model_inputs(wildcards):
+    return runs.model_inputs(wildcards.run)
+
+
+def training_record(wildcards):
+    return [run_folder(wildcards.run).trained] * checked(runs.__getitem__)(wildcards.run).trains
 
 
 def settings_of(step):

@@ -3,7 +3,7 @@
 
 rule report:
     input:
-        RUN / "trained.json",
+        training_record,
         RUN / "gemm/profile.json",
         RUN / "generation/generation.json",
         prerequisites_of("report"),

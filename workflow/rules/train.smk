@@ -17,7 +17,7 @@ rule doctor:
 # checkpoints/ is no declared output, because Snakemake deletes those when a job fails.
 rule pretrain:
     input:
-        training_data,
+        training_inputs,
         prerequisites_of("pretrain"),
     output:
         RUN / "trained.json",
@@ -36,7 +36,7 @@ rule pretrain:
 
 rule convert:
     input:
-        RUN / "trained.json",
+        model_inputs,
         prerequisites_of("convert"),
     output:
         directory(RUN / "model"),
@@ -46,5 +46,7 @@ rule convert:
         ENVIRONMENT
     resources:
         **resources_of("convert"),
+    params:
+        settings=settings_of("convert"),
     shell:
         "launch convert {wildcards.run} {log:q}"

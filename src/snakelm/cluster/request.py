@@ -12,7 +12,8 @@ from snakelm.errors import UserError
 from snakelm.models import architecture_of
 
 DEVICE_STEPS = ("doctor", "pretrain", "gemm_profile", "inference")
-SUBMITTED_STEPS = ("decompress", "preprocess", "convert", *DEVICE_STEPS)
+_UNPACKING_STEPS = ("decompress", "decompress_weights")
+SUBMITTED_STEPS = (*_UNPACKING_STEPS, "preprocess", "convert", *DEVICE_STEPS)
 
 _CPUS_PER_TASK = 8
 _LIMIT_MINUTES = 24 * 60
@@ -118,7 +119,7 @@ def request_for(step: str, name: str, run: RunConfig, site: SiteConfig, gres: st
         nodes=nodes,
         tasks_per_node=tasks,
         gres=gres if has_devices else None,
-        cpus_per_task=1 if step == "decompress" else kind.cpus_per_task or cpus,
+        cpus_per_task=1 if step in _UNPACKING_STEPS else kind.cpus_per_task or cpus,
         memory_mb=math.ceil(tasks * memory_mb),
         minutes=math.ceil(min(kind.time_limit_minutes or limit, _enough_minutes(step, run))),
         # A step that leaves devices free leaves them to others.
@@ -131,11 +132,10 @@ def _spread(
     step: str, name: str, run: RunConfig, class_name: str, kind: NodeClass
 ) -> tuple[int, int]:
     """Nodes, and tasks on each: as few nodes as hold equal numbers of whole tensor groups."""
-    if step in ("pretrain", "doctor"):
+    if step in ("pretrain", "doctor") and run.trains:
         key, ranks, tensor = "parallel", run.parallel.ranks, run.parallel.tensor
-    elif step == "inference":
-        key, tensor = "inference", run.inference.tensor
-        ranks = tensor * run.inference.pipeline
+    elif step in ("inference", "doctor"):
+        key, ranks, tensor = "inference", run.inference.ranks, run.inference.tensor
     else:
         return 1, 1
     room = kind.count or ranks  # without devices, one node takes them all
@@ -165,6 +165,6 @@ def _memory_gb_per_task(step: str, run: RunConfig) -> float:
 
 def _enough_minutes(step: str, run: RunConfig) -> float:
     """Slurm starts a short job sooner. This allows for storage as slow as 20 MB/s."""
-    if step in ("decompress", "preprocess", "pretrain"):
+    if step in (*_UNPACKING_STEPS, "preprocess", "pretrain"):
         return math.inf
     return 15 if step == "doctor" else 30 + 2 * _weights_gb(run)

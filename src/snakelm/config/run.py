@@ -18,6 +18,7 @@ from pydantic import (
 from snakelm.config.inference import InferenceConfig
 from snakelm.config.model import ModelConfig, Probability
 from snakelm.config.section import Section, Seed
+from snakelm.errors import UserError
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 LARGEST_DERIVED_MICRO_BATCH = 8
@@ -156,11 +157,22 @@ class ParallelConfig(Section):
 
 class RunConfig(Section):
     model: ModelConfig
-    data: DataConfig
+    weights: Annotated[str, Field(min_length=1)] | None = None  # to start from
+    data: DataConfig | None = None  # without it, the run only generates
     tokenizer: TokenizerConfig = "gpt2"
     train: TrainConfig = TrainConfig()
     parallel: ParallelConfig = ParallelConfig()
     inference: InferenceConfig = InferenceConfig()
+
+    @property
+    def trains(self) -> bool:
+        return self.data is not None
+
+    @property
+    def corpus(self) -> DataConfig:
+        if self.data is None:
+            raise UserError("this run has no `data` section, so there is nothing to train on")
+        return self.data
 
     @property
     def micro_batch_size(self) -> int:
@@ -187,6 +199,11 @@ class RunConfig(Section):
         for key, ranks in (("parallel", parallel.tensor), ("inference", self.inference.tensor)):
             if problem := model.tensor_parallel_problem(ranks, f"{key}.tensor"):
                 raise ValueError(problem)
+        if self.inference.pipeline > model.layers:
+            raise ValueError(
+                f"model.layers ({model.layers}) cannot fill {self.inference.pipeline} pipeline "
+                "stages. Lower inference.pipeline."
+            )
         if parallel.sequence and model.seq_length % parallel.tensor:
             raise ValueError(
                 f"parallel.sequence needs model.seq_length ({model.seq_length}) to be divisible "
@@ -197,6 +214,17 @@ class RunConfig(Section):
                 f"model.layers ({model.layers}) cannot fill {parallel.stages} pipeline stages. "
                 f"Lower parallel.pipeline ({parallel.pipeline}), or interleave less."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_purpose(self) -> "RunConfig":
+        if self.data is None and self.weights is None:
+            raise ValueError("data: this key is required, unless `weights` names a model to run")
+        if self.data is None and (self.train.steps, self.parallel.ranks) != (
+            TrainConfig().steps,
+            1,
+        ):
+            raise ValueError("train and parallel are for training, which needs a `data` section")
         return self
 
     @model_validator(mode="after")

@@ -34,7 +34,7 @@ Advance = Callable[[int], None]
 
 def compression_of(file: CorpusFile) -> str | None:
     """The format that the file's first bytes announce."""
-    with file.path.open("rb") as stream:
+    with file.open() as stream:
         head = stream.read(16)
     return next((name for name, magic in _SIGNATURES.items() if re.match(magic, head)), None)
 
@@ -47,7 +47,7 @@ def damaged(name: str, detail: str) -> UserError:
 def open_content(file: CorpusFile, advance: Advance | None = None) -> Iterator[BinaryIO]:
     """The file's bytes, decompressed if need be. `advance` is told of those read from the disk."""
     compression = compression_of(file)
-    with file.path.open("rb") as raw:
+    with file.open() as raw:
         blocks = _reported(_blocks(raw, compression), raw, advance)
         try:
             yield io.BufferedReader(_BlockReader(blocks), 1 << 16)

@@ -1,15 +1,18 @@
 """How an entry of the store is made: under a lock, with a list of its files written last."""
 
+import io
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from snakelm.console import say
+from snakelm.data.joined import JoinedFiles
 from snakelm.files import write_text
 
 _MARKER_VERSION = 1
@@ -19,6 +22,12 @@ _MARKER_VERSION = 1
 class CorpusFile:
     path: Path
     name: str  # what messages call it: the user's path, a URL, or ARCHIVE:MEMBER
+    later_parts: tuple[Path, ...] = ()  # of an archive that was cut up
+
+    def open(self) -> BinaryIO:
+        if not self.later_parts:
+            return self.path.open("rb")
+        return io.BufferedReader(JoinedFiles([self.path, *self.later_parts]), 1 << 20)
 
 
 def write_marker(marker: Path, files: Sequence[CorpusFile], root: Path) -> None:
@@ -49,8 +58,21 @@ def read_marker(marker: Path, root: Path) -> list[CorpusFile] | None:
     return files
 
 
+def made_once(marker: Path, root: Path, make: Callable[[], list[CorpusFile]]) -> list[CorpusFile]:
+    """The files that `marker` lists. If any is missing, one process calls `make`."""
+    if files := read_marker(marker, root):
+        return files
+    with sole_writer(marker):
+        if files := read_marker(marker, root):
+            return files
+        remove_leftovers(marker.parent)
+        files = make()
+        write_marker(marker, files, root)
+    return files
+
+
 def total_bytes(files: Sequence[CorpusFile]) -> int:
-    return sum(file.path.stat().st_size for file in files)
+    return sum(path.stat().st_size for file in files for path in (file.path, *file.later_parts))
 
 
 @contextmanager

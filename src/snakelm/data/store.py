@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snakelm.config import DataConfig, RunConfig, TokenizerFiles
+from snakelm.config.paths import STEPS
 from snakelm.config.run import TokenizerConfig
 from snakelm.data import sources
+from snakelm.data.weights import check_weights_source, hub_name, is_archive, local_weights
 from snakelm.errors import MissingInput
 
 # Part of every key. Raise it when the same settings would give different files.
 _LAYOUT_VERSION = 1
+_ICETK_REMEDY = (
+    "The icetk package downloads it to ~/.icetk_models/; see docs/glm.md. Check the path"
+)
 
 
 @dataclass(frozen=True)
@@ -47,47 +52,82 @@ class DataStore:
 
     def token_prefix(self, run: RunConfig) -> Path:
         """The run's .bin and .idx files, without the extension."""
-        data = run.data
+        data = run.corpus
         if data.prefix is not None:
             return Path(data.prefix).expanduser()
         corpus = _source_settings(data), data.members, data.text_key
         key = _key(_corpus_name(data), corpus, _tokenizer_settings(run.tokenizer))
         return self.root / "tokens" / key / "text_document"
 
+    def downloaded_weights(self, weights: str) -> Path:
+        """The marker that lists the files of a model to start from, as they came."""
+        key = _key(Path(weights).name, weights, [stamp(path) for path in local_weights(weights)])
+        return self.root / "weights" / key / "downloaded.json"
+
+    def ready_weights(self, weights: str) -> Path:
+        """The marker that says that `self.weights(weights)` is complete."""
+        downloaded = self.downloaded_weights(weights)
+        return downloaded.with_name("unpacked.json") if is_archive(weights) else downloaded
+
+    def weights(self, weights: str) -> Path:
+        """The model's folder. A user's own is read in place."""
+        if hub_name(weights) or is_archive(weights):
+            return self.downloaded_weights(weights).with_name("files")
+        return Path(weights).expanduser()
+
+    def entries(self, run: RunConfig) -> dict[str, Path]:
+        """The folder that each shared rule makes for a run."""
+        entries = {"tokenizer": self.tokenizer(run.tokenizer)}
+        if run.weights:
+            folder = self.downloaded_weights(run.weights).parent
+            entries |= {"download_weights": folder, "decompress_weights": folder}
+        if run.data and run.data.prefix is None:
+            entries |= {
+                "download": self.downloaded(run.data).parent,
+                "decompress": self.decompressed(run.data).parent,
+                "preprocess": self.token_prefix(run).parent,
+            }
+        return entries
+
     def events(self, run: RunConfig) -> dict[str, Path]:
-        """The event file of each step that prepares the run's corpus."""
-        if run.data.prefix is not None:
-            return {}
-        outputs = {
-            "download": self.downloaded(run.data),
-            "decompress": self.decompressed(run.data),
-            "preprocess": self.token_prefix(run),
-        }
-        return {step: output.with_name(f"{step}.jsonl") for step, output in outputs.items()}
+        """The event file of each step that prepares the run's corpus, or else its weights."""
+        steps = {rule.removesuffix("_weights"): path for rule, path in self.entries(run).items()}
+        return {step: path / f"{step}.jsonl" for step, path in steps.items() if step in STEPS}
 
 
-def check_local_inputs(run: RunConfig) -> None:
+def check_local_inputs(run: RunConfig, with_weights: bool = True) -> None:
     """Refuse a run that names a missing file or an impossible source."""
-    source, prefix = run.data.source, run.data.prefix
-    if source is not None and sources.is_remote(source):
-        sources.parse_remote(source)
-    elif source is not None:
-        sources.require_local_files(source, "data.source")
+    if run.weights and with_weights:
+        check_weights_source(run.weights)
+    if run.data:
+        _check_corpus(run.data)
+    for key, path in _tokenizer_files(run.tokenizer).items():
+        _require_file(
+            f"tokenizer.{key}", path, _ICETK_REMEDY if key == "icetk" else "Check the path"
+        )
+    for key, path in run.inference.files().items():
+        _require_file(f"inference.{key}", path, "Check the path")
+
+
+def _check_corpus(data: DataConfig) -> None:
+    if data.source is not None and sources.is_remote(data.source):
+        sources.parse_remote(data.source)
+    elif data.source is not None:
+        sources.require_local_files(data.source, "data.source")
     else:
         for extension in (".bin", ".idx"):
             remedy = "Give the name that the .bin and .idx files share, without the extension"
-            _require_file("data.prefix", f"{prefix}{extension}", remedy)
-    for key, path in _tokenizer_files(run.tokenizer).items():
-        _require_file(f"tokenizer.{key}", path, "Check the path")
+            _require_file("data.prefix", f"{data.prefix}{extension}", remedy)
 
 
 def local_inputs(run: RunConfig) -> list[Path]:
     """The user's own files that a run reads."""
-    source, prefix = run.data.source, run.data.prefix
-    named = [*_tokenizer_files(run.tokenizer).values()]
+    source, prefix = (run.data.source, run.data.prefix) if run.data else (None, None)
+    named = [*_tokenizer_files(run.tokenizer).values(), *run.inference.files().values()]
     named += [f"{prefix}{extension}" for extension in (".bin", ".idx") if prefix]
     corpus = sources.local_files(source) if source and not sources.is_remote(source) else []
-    return [*(Path(name).expanduser() for name in named), *corpus]
+    weights = local_weights(run.weights) if run.weights else []
+    return [*(Path(name).expanduser() for name in named), *corpus, *weights]
 
 
 def _require_file(key: str, path: str, remedy: str) -> None:
@@ -112,7 +152,7 @@ def _source_settings(data: DataConfig) -> object:
     source, sha256 = data.source or "", (data.sha256 or "").lower()
     if not source or sources.is_remote(source):
         return source, sha256
-    return [_stamp(path) for path in sources.local_files(source)], sha256
+    return [stamp(path) for path in sources.local_files(source)], sha256
 
 
 def _tokenizer_files(tokenizer: TokenizerConfig) -> dict[str, str]:
@@ -125,10 +165,10 @@ def _tokenizer_settings(tokenizer: TokenizerConfig) -> object:
     if isinstance(tokenizer, str):
         return tokenizer
     paths = _tokenizer_files(tokenizer).values()
-    return [_stamp(Path(path).expanduser()) for path in paths], tokenizer.end_token
+    return [stamp(Path(path).expanduser()) for path in paths], tokenizer.end_token
 
 
-def _stamp(path: Path) -> object:
+def stamp(path: Path) -> object:
     if not path.exists():
         return str(path)
     status = path.stat()

@@ -14,6 +14,7 @@ from typing import IO, Any
 from snakelm.console import warn
 from snakelm.data.compression import Advance, compression_of, damaged, head, open_content
 from snakelm.data.markers import CorpusFile, total_bytes
+from snakelm.data.parts import join_parts
 from snakelm.data.progress import byte_progress
 from snakelm.data.sources import is_hidden
 from snakelm.errors import UserError
@@ -37,6 +38,7 @@ def unpack(
     What needs unpacking goes to `folder`, which appears whole or not at all. Plain files stay
     where they are, and so do compressed ones with `archives_only`.
     """
+    files = join_parts(files)
     kinds = [archive_kind(file) for file in files]
     if members and not any(kinds):
         raise UserError(
@@ -51,8 +53,7 @@ def unpack(
         output = _Output(scratch, folder)
         for file, kind in zip(files, kinds, strict=True):
             if kind:
-                read = _zip_members if kind == "zip" else _tar_members
-                found = output.add_members(file, read(file, selection, advance))
+                found = output.add_members(file, _READERS[kind](file, selection, advance))
                 corpus += sorted(found, key=lambda member: member.name)
             elif compression_of(file) and not archives_only:
                 with open_content(file, advance) as content:
@@ -63,6 +64,21 @@ def unpack(
         if any(kinds) and not selection.matched:
             raise selection.nothing_in(next(f for f, k in zip(files, kinds, strict=True) if k))
     return corpus
+
+
+def extract(archives: Sequence[CorpusFile], folder: Path) -> list[CorpusFile]:
+    """All files of `archives`, under their names in `folder`, which appears whole or not at all."""
+    archives, selection, found = join_parts(archives), _Selection(None), []
+    with (
+        atomic_folder(folder) as scratch,
+        byte_progress("Unpacking", total_bytes(archives)) as advance,
+    ):
+        for archive in archives:
+            members = _READERS[archive_kind(archive) or "tar"](archive, selection, advance)
+            found += _NamedOutput(scratch, folder).add_members(archive, members)
+        if not found:
+            raise UserError(f"{archives[0].name} holds no files. Check that it is the right one.")
+    return found
 
 
 class _Selection:
@@ -99,21 +115,25 @@ class _Output:
     def __init__(self, scratch: Path, folder: Path) -> None:
         self._scratch, self._folder, self._count = scratch, folder, 0
 
-    def add(self, name: str, content: IO[bytes]) -> CorpusFile:
+    def add(self, name: str, content: IO[bytes], member: str = "") -> CorpusFile:
+        place = self._place(name, member)
+        (self._scratch / place).parent.mkdir(parents=True, exist_ok=True)
+        with (self._scratch / place).open("wb") as target:
+            shutil.copyfileobj(content, target, 1 << 20)
+        return CorpusFile(self._folder / place, name)
+
+    def _place(self, name: str, member: str) -> str:
         self._count += 1
         readable = re.sub(r"[^A-Za-z0-9._-]", "_", PurePosixPath(name).name)[-100:]
         readable = re.sub(r"\.(xz|gz|bz2|zst)$", "", readable)
-        file_name = f"{self._count:06}-{readable}"
-        with (self._scratch / file_name).open("wb") as target:
-            shutil.copyfileobj(content, target, 1 << 20)
-        return CorpusFile(self._folder / file_name, name)
+        return f"{self._count:06}-{readable}"
 
     def add_members(self, archive: CorpusFile, members: _Members) -> list[CorpusFile]:
         found, place = [], "at its start"
         try:
             for name, content in members:
                 place = f"in or after {name}"
-                found.append(self.add(f"{archive.name}:{name.removeprefix('./')}", content))
+                found.append(self.add(f"{archive.name}:{name.removeprefix('./')}", content, name))
         except (
             tarfile.TarError,
             zipfile.BadZipFile,
@@ -123,6 +143,15 @@ class _Output:
         ) as error:
             raise damaged(archive.name, f"{str(error) or 'the data ends'}, {place}") from None
         return found
+
+
+class _NamedOutput(_Output):
+    """Files under the archive's names. No link is ever made, so only a name could lead outside."""
+
+    def _place(self, name: str, member: str) -> str:
+        if member.startswith("/") or ".." in PurePosixPath(member).parts:
+            raise UserError(f"{name} would lie outside the archive's folder. Nothing was unpacked.")
+        return member
 
 
 def _zip_members(file: CorpusFile, selection: _Selection, advance: Advance) -> _Members:
@@ -155,6 +184,9 @@ def _tar_members(file: CorpusFile, selection: _Selection, advance: Advance) -> _
                 continue
             if stream := archive.extractfile(member):
                 yield member.name, stream
+
+
+_READERS = {"zip": _zip_members, "tar": _tar_members}
 
 
 class _TarHeader(tarfile.TarInfo):

@@ -25,7 +25,7 @@ class Results:
 
 
 def read_results(run: RunConfig, folder: RunFolder) -> Results:
-    if run.data.source:  # reports get passed around
+    if run.data and run.data.source:  # reports get passed around
         run = run.replace(data={"source": without_secrets(run.data.source)})
     return Results(
         name=folder.name,

@@ -1,16 +1,34 @@
-"""The convert step: the last checkpoint as a Hugging Face folder."""
+"""The convert step: the last checkpoint, or the weights of a run without training, as model/."""
+
+from typing import Any
 
 from snakelm.checkpoint.convert import convert
 from snakelm.config import RunConfig, RunFolder
 from snakelm.console import say
 from snakelm.data.store import DataStore
+from snakelm.data.vocabulary import stored_tokenizer
+from snakelm.models import family_of
+from snakelm.steps.decompress_weights import weights_folder
 from snakelm.tracking.events import log_step
 from snakelm.tracking.records import Trained
+from snakelm.train.starting import complete_model, find_starting_weights
 
 
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
-    checkpoint = Trained.read(folder.trained).checkpoint
-    with log_step(folder.events("convert"), {"to": "hf"}, {"checkpoint": checkpoint}) as log:
-        converted = convert(folder.checkpoints / checkpoint, folder.model, "hf", replace=True)
+    to = family_of(run.model).export_format
+    options: dict[str, Any] = {}
+    if run.trains:
+        name = Trained.read(folder.trained).checkpoint
+        source = folder.checkpoints / name
+    else:
+        assert run.weights is not None
+        name, source = run.weights, weights_folder(run.weights, store)
+    with log_step(folder.events("convert"), {"to": to}, {"checkpoint": name}) as log:
+        if not run.trains:
+            tokenizer = stored_tokenizer(run.tokenizer, store)
+            model = complete_model(run, tokenizer)
+            find_starting_weights(source, model)
+            options = {"assumed": model.model_dump(), "tokenizer": tokenizer}
+        converted = convert(source, folder.model, to, replace=True, **options)
         log.metrics.update(tensors=converted.tensors, bytes=converted.bytes)
-    say(f"exported {checkpoint} to {folder.model} ({converted.bytes / 1e6:,.1f} MB)")
+    say(f"exported {name} to {folder.model} ({converted.bytes / 1e6:,.1f} MB)")

@@ -4,35 +4,25 @@ import time
 
 from snakelm.config import RunConfig, RunFolder
 from snakelm.data.fetch import fetch
-from snakelm.data.markers import (
-    CorpusFile,
-    read_marker,
-    remove_leftovers,
-    sole_writer,
-    total_bytes,
-    write_marker,
-)
+from snakelm.data.markers import CorpusFile, made_once, remove_leftovers, total_bytes
 from snakelm.data.sources import without_secrets
 from snakelm.data.store import DataStore
 from snakelm.tracking.events import log_step
 
 
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
-    if run.data.prefix is None:
+    if run.corpus.prefix is None:
         downloaded_files(run, store)
 
 
 def downloaded_files(run: RunConfig, store: DataStore) -> list[CorpusFile]:
     """The source's files, fetched if they are missing."""
-    marker = store.downloaded(run.data)
+    marker = store.downloaded(run.corpus)
     payload = marker.with_name("files")
-    if files := read_marker(marker, store.root):
-        return files
-    with sole_writer(marker):
-        if files := read_marker(marker, store.root):
-            return files
+
+    def make() -> list[CorpusFile]:
         remove_leftovers(payload)
-        source, sha256 = run.data.source or "", run.data.sha256
+        source, sha256 = run.corpus.source or "", run.corpus.sha256
         params = {"source": without_secrets(source), "sha256": sha256}
         with log_step(store.events(run)["download"], params) as log:
             started = time.perf_counter()
@@ -41,5 +31,6 @@ def downloaded_files(run: RunConfig, store: DataStore) -> list[CorpusFile]:
             log.metrics.update(files=len(files), bytes=size)
             if files[0].path.is_relative_to(payload):  # a file used in place has no speed
                 log.metrics["megabytes_per_second"] = size / 1e6 / seconds
-            write_marker(marker, files, store.root)
-    return files
+        return files
+
+    return made_once(marker, store.root, make)

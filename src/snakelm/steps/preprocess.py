@@ -15,14 +15,14 @@ from snakelm.tracking.events import log_step
 
 def prepare(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     """Make whatever training needs and the store lacks: the tokenizer, and the token files."""
-    check_local_inputs(run)
+    check_local_inputs(run, with_weights=False)
     stored_tokenizer(run.tokenizer, store)
     run_step(run, folder, store)
 
 
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     prefix = store.token_prefix(run)
-    if run.data.prefix is not None or _is_complete(prefix):
+    if run.corpus.prefix is not None or _is_complete(prefix):
         return
     tokenizer_folder = stored_tokenizer(run.tokenizer, store)
     files = corpus_files(run, store)
@@ -30,10 +30,10 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
         if _is_complete(prefix):
             return
         remove_leftovers(prefix.parent)
-        params = {"tokenizer": tokenizer_folder.name, "text_key": run.data.text_key}
+        params = {"tokenizer": tokenizer_folder.name, "text_key": run.corpus.text_key}
         with log_step(store.events(run)["preprocess"], params) as log:
             tokenizer = load_tokenizer(tokenizer_folder)
-            summary = tokenize_corpus(files, tokenizer, prefix, run.data.text_key)
+            summary = tokenize_corpus(files, tokenizer, prefix, run.corpus.text_key)
             log.emit("encoder", name=summary.encoder)
             log.metrics.update(
                 files=len(files),

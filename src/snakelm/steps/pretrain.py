@@ -2,9 +2,12 @@
 
 import time
 
+from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.config import RunConfig, RunFolder
 from snakelm.data.store import DataStore
+from snakelm.data.weights import check_weights_source
 from snakelm.launch.stop import EXIT_STOPPED_EARLY
+from snakelm.steps.decompress_weights import weights_folder
 from snakelm.steps.preprocess import prepare
 from snakelm.train import train
 from snakelm.train.job import check_resumable, flat_settings
@@ -14,7 +17,10 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     started = time.time()
     check_resumable(folder, flat_settings(run))  # before a download that might take an hour
     prepare(run, folder, store)
-    if not train(
-        run, folder.root, store.token_prefix(run), store.tokenizer(run.tokenizer), started
-    ):
+    weights = None
+    if run.weights and not list_checkpoints(folder.checkpoints):
+        check_weights_source(run.weights)
+        weights = weights_folder(run.weights, store)
+    tokens, tokenizer = store.token_prefix(run), store.tokenizer(run.tokenizer)
+    if not train(run, folder.root, tokens, tokenizer, started, weights):
         raise SystemExit(EXIT_STOPPED_EARLY)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snakelm.checkpoint.manifest import MANIFEST, Manifest, list_checkpoints
-from snakelm.config import RunConfig, RunFolder
+from snakelm.config import ModelConfig, RunConfig, RunFolder
 from snakelm.errors import UserError
 from snakelm.launch.stop import DEADLINE_VARIABLE
 from snakelm.models import Architecture, architecture_of
@@ -26,6 +26,7 @@ FIXED_KEYS = (
     "model.norm_epsilon",
     "data.split",
     "train.seed",
+    "weights",
 )
 
 
@@ -36,8 +37,9 @@ class Job:
     token_prefix: Path
     data_fingerprint: str
     tokenizer: Path
-    vocab_size: int
+    model: ModelConfig  # the run's, with its vocabulary's size
     started: float
+    weights: Path | None = None  # the folder of a model to start from
 
     @property
     def deadline(self) -> float:
@@ -47,19 +49,20 @@ class Job:
 
     @property
     def architecture(self) -> Architecture:
-        return architecture_of(self.run.model.model_copy(update={"vocab_size": self.vocab_size}))
+        return architecture_of(self.model)
 
     @property
     def settings(self) -> dict[str, Any]:
-        return flat_settings(self.run) | {"model.vocab_size": self.vocab_size}
+        return flat_settings(self.run) | {"model.vocab_size": self.model.vocab_size}
 
 
 def flat_settings(run: RunConfig) -> dict[str, Any]:
     """What bears on training, as in {"train.steps": 200}. Unset keys are left out."""
     sections = run.model_dump(include={"model", "train", "parallel"}, exclude_none=True)
     flat = {f"{name}.{key}": v for name, values in sections.items() for key, v in values.items()}
-    shares = run.data.split_shares
-    return flat | {"data.split": ",".join(f"{share / sum(shares):g}" for share in shares)}
+    shares = run.data.split_shares if run.data else []
+    split = ",".join(f"{share / sum(shares):g}" for share in shares)
+    return flat | {"data.split": split, "weights": run.weights or "random"}
 
 
 def newest_manifest(folder: RunFolder) -> Manifest | None:

@@ -6,6 +6,7 @@ import platform
 import time
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -18,7 +19,7 @@ from snakelm.data.sampling import extend_segments
 from snakelm.errors import UserError
 from snakelm.files import write_text
 from snakelm.launch.stop import catch_stop_signals, stop_requested
-from snakelm.models.weights import InitialWeights
+from snakelm.models.weights import InitialWeights, WeightSource
 from snakelm.parallel.device import device_name, device_type, synchronize
 from snakelm.parallel.mesh import Mesh, open_mesh
 from snakelm.train.job import FIXED_KEYS, Job
@@ -27,6 +28,7 @@ from snakelm.train.lock import folder_in_use, try_lock
 from snakelm.train.resume import find_checkpoint
 from snakelm.train.samples import Corpus
 from snakelm.train.schedule import decay_steps, learning_rate
+from snakelm.train.starting import find_starting_weights
 from snakelm.train.trainer import Trainer
 from snakelm.train.watchdog import Watchdog, guard
 
@@ -61,7 +63,7 @@ def _restore(job: Job, mesh: Mesh) -> tuple[Trainer, list[str]]:
     state = checkpoint.manifest.state if checkpoint else None
     state = state or TrainingState(data_fingerprint=job.data_fingerprint, settings={})
     trainer = Trainer(job.architecture, job.run, mesh, state)
-    trainer.model.load(checkpoint or InitialWeights(job.architecture, train.seed))
+    trainer.model.load(checkpoint or _starting_weights(job, mesh))
     if checkpoint:
         trainer.optimizer.load(checkpoint)
 
@@ -85,6 +87,14 @@ def _restore(job: Job, mesh: Mesh) -> tuple[Trainer, list[str]]:
         **{key: os.environ[name] for key, name in _PROVENANCE.items() if name in os.environ},
     }
     return trainer, notices
+
+
+def _starting_weights(job: Job, mesh: Mesh) -> WeightSource:
+    if job.run.weights is None:
+        return InitialWeights(job.architecture, job.run.train.seed)
+    stored = find_starting_weights(job.weights or Path(job.run.weights), job.model).open()
+    stored.check_weights(mesh.rank, mesh.layout.ranks)
+    return stored
 
 
 def _begin_record(job: Job, trainer: Trainer) -> AbstractContextManager[Journal]:

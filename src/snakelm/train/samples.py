@@ -27,7 +27,7 @@ class Corpus:
     def __init__(self, job: Job) -> None:
         self._job, self._architecture = job, job.architecture
         self._tokens = TokenFile(job.token_prefix)
-        self._train, self._valid, _ = split_ranges(job.run.data.split_shares, len(self._tokens))
+        self._train, self._valid, _ = split_ranges(job.run.corpus.split_shares, len(self._tokens))
         self.training([])  # refuses a corpus that is too short
 
     @property
@@ -44,10 +44,10 @@ class Corpus:
     def read(self, order: SampleOrder, positions: range) -> Example:
         samples = np.stack([order[position] for position in positions])
         for extreme in (samples.min(), samples.max()):
-            if not 0 <= extreme < self._job.vocab_size:
+            if not 0 <= extreme < self._architecture.vocab_size:
                 raise UserError(
                     f"{self._job.token_prefix}.bin holds the id {extreme}, outside a vocabulary "
-                    f"of {self._job.vocab_size}. Set tokenizer to the one that made this file."
+                    f"of {self._architecture.vocab_size}. Set tokenizer to the one that made it."
                 )
         return stack_examples(self._architecture, samples, self._job.run.train.seed, positions)
 
@@ -55,7 +55,9 @@ class Corpus:
         """The validation loss of token counts from the training split, each raised by one."""
         if not samples:
             return None
-        counts = 1 + count_tokens(self._tokens, self._train, self._job.vocab_size, _UNIGRAM_TOKENS)
+        counts = 1 + count_tokens(
+            self._tokens, self._train, self._architecture.vocab_size, _UNIGRAM_TOKENS
+        )
         labels = self.read(self.validation(samples), range(samples))["labels"]
         labels = labels[labels != IGNORED_LABEL]
         # No text has the markers that a task adds. They get their true share.

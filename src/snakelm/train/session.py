@@ -8,30 +8,34 @@ from snakelm.checkpoint.manifest import MANIFEST, Manifest, find_damage, list_ch
 from snakelm.config import RunConfig, RunFolder
 from snakelm.console import say, warn
 from snakelm.data.indexed import TokenFile
-from snakelm.data.tokenizer import load_tokenizer
-from snakelm.errors import UserError
 from snakelm.launch.ranks import current_rank
 from snakelm.launch.stop import catch_stop_signals
 from snakelm.launch.torchrun import run_on_ranks
-from snakelm.models import family_of
 from snakelm.tracking.events import read_events
 from snakelm.tracking.records import Trained
 from snakelm.train.job import Job, check_resumable, idle_changes, newest_manifest
 from snakelm.train.lock import folder_in_use, try_lock
 from snakelm.train.samples import Corpus
+from snakelm.train.starting import complete_model
 
 
 def train(
-    run: RunConfig, out: Path, token_prefix: Path, tokenizer: Path, started: float | None = None
+    run: RunConfig,
+    out: Path,
+    token_prefix: Path,
+    tokenizer: Path,
+    started: float | None = None,
+    weights: Path | None = None,
 ) -> bool:
     """Train in `out`, or resume what is there. Returns False if it saved and stopped early.
 
-    `train.max_minutes` counts from the Unix time `started`, or else from now.
+    `train.max_minutes` counts from the Unix time `started`, or else from now. `weights` is
+    the folder that `run.weights` stands for. It is read only if there is no checkpoint yet.
     """
     with catch_stop_signals():
         folder, rank, started = RunFolder(out), current_rank(), started or time.time()
-        fingerprint, vocab_size = TokenFile(token_prefix).fingerprint(), _vocab_size(run, tokenizer)
-        job = Job(run, folder, token_prefix, fingerprint, tokenizer, vocab_size, started)
+        fingerprint, model = TokenFile(token_prefix).fingerprint(), complete_model(run, tokenizer)
+        job = Job(run, folder, token_prefix, fingerprint, tokenizer, model, started, weights)
         corpus = Corpus(job)
         check_resumable(folder, job.settings, fingerprint)
 
@@ -52,16 +56,6 @@ def _work(job: Job) -> bool:
     from snakelm.train.loop import train_this_rank
 
     return train_this_rank(job)
-
-
-def _vocab_size(run: RunConfig, tokenizer: Path) -> int:
-    needed = family_of(run.model).vocab_size_for(load_tokenizer(tokenizer).vocab_size)
-    if (run.model.vocab_size or needed) < needed:
-        raise UserError(
-            f"model.vocab_size ({run.model.vocab_size}) is below the {needed} that it needs. "
-            "Leave the key out, or set tokenizer to the one that made the token files."
-        )
-    return run.model.vocab_size or needed
 
 
 def _is_finished(job: Job) -> bool:

@@ -6,17 +6,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.config import RunConfig, RunFolder, dump_run, load_run
 from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
 from snakelm.console import warn
-from snakelm.data.store import DataStore, check_local_inputs
+from snakelm.data.indexed import token_paths
+from snakelm.data.store import DataStore, check_local_inputs, stamp
+from snakelm.data.weights import hub_name, local_weights
 from snakelm.errors import UserError
 from snakelm.files import write_text
 from snakelm.train.job import FIXED_KEYS, check_resumable, flat_settings, idle_changes
 
 RUN_FILES = Path("config/runs")
 RESULTS = Path("results")
+_GEMM_KEYS = ("tensor", "pipeline", "dtype", "quantize", "beams")
 RUN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 
 
@@ -45,7 +49,7 @@ class Runs:
             raise UserError(f"rename {file}: use letters, digits, '_', '.' and '-'")
         run = load_run(file)
         try:
-            check_local_inputs(run)
+            check_local_inputs(run, with_weights=not _has_used_its_weights(name, run))
             check_resumable(run_folder(name), flat_settings(run))
         except UserError as error:
             raise type(error)(f"{file}: {error}") from None
@@ -57,8 +61,24 @@ class Runs:
         """Steps read this resolved copy, since a run file may be edited while they queue."""
         write_text(run_folder(name).config, dump_run(self[name]))
 
-    def token_files(self, name: str) -> list[str]:
-        return [f"{self.store.token_prefix(self[name])}{suffix}" for suffix in (".bin", ".idx")]
+    def training_inputs(self, name: str) -> list[Path]:
+        tokens = token_paths(self.store.token_prefix(self[name]))
+        return [*tokens, self.tokenizer_file(name), *self._weights_marker(name)]
+
+    def model_inputs(self, name: str) -> list[Path]:
+        """What the run's model/ is made from."""
+        if self[name].trains:
+            return [run_folder(name).trained]
+        return [self.tokenizer_file(name), *self._weights_marker(name)]
+
+    def _weights_marker(self, name: str) -> list[Path]:
+        run = self[name]
+        if run.weights is None:
+            return []
+        is_gone = not (hub_name(run.weights) or local_weights(run.weights))
+        if _has_used_its_weights(name, run) and (run.trains or is_gone):
+            return []
+        return [self.store.ready_weights(run.weights)]
 
     def tokenizer_file(self, name: str) -> Path:
         return self.store.tokenizer(self[name].tokenizer) / "tokenizer_config.json"
@@ -66,8 +86,7 @@ class Runs:
     def sharing(self, key: str) -> str:
         """A run that uses the data store's entry `key`. Any of them would make the same files."""
         for name, run in self._candidates():
-            entries = [path.parent for path in self.store.events(run).values()]
-            if key in (entry.name for entry in [*entries, self.store.tokenizer(run.tokenizer)]):
+            if key in (entry.name for entry in self.store.entries(run).values()):
                 return name
         raise UserError(f"no run in {RUN_FILES} uses {key}")
 
@@ -82,14 +101,27 @@ class Runs:
         run = self[name]
         fixed_or_steps = (*FIXED_KEYS, "train.steps")
         training = {k: v for k, v in flat_settings(run).items() if k in fixed_or_steps}
-        training["tokens"] = self.store.token_prefix(run).parts[-2:]
+        made_from = self.store.token_prefix(run) if run.trains else self.tokenizer_file(name)
+        training["made_from"] = made_from.parent.name
+        inference = run.inference.model_dump()
+        files = [stamp(Path(path).expanduser()) for path in run.inference.files().values()]
         return {
             "pretrain": training,
-            "gemm_profile": run.inference.model_dump(include={"tensor", "dtype"}),
-            "inference": run.inference.model_dump(),
+            "convert": {} if run.trains else training,
+            "gemm_profile": {key: inference[key] for key in _GEMM_KEYS},
+            "inference": inference | {"files": files},
             # Else, after a failed continuation, the old report would pass for up to date.
-            "report": training | run.inference.model_dump(),
+            "report": training | inference,
         }[step]
+
+
+def _has_used_its_weights(name: str, run: RunConfig) -> bool:
+    """From then on they may be deleted. They can be hundreds of gigabytes."""
+    folder = run_folder(name)
+    made = list_checkpoints(folder.checkpoints) if run.trains else folder.model.exists()
+    return bool(run.weights and made and folder.config.exists()) and (
+        load_run(folder.config).weights == run.weights
+    )
 
 
 def run_names() -> list[str]:

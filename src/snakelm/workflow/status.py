@@ -13,7 +13,7 @@ from snakelm.tracking.events import read_events
 from snakelm.workflow.presence import SBATCH_FOLDER
 from snakelm.workflow.runs import run_folder
 
-_ALL_STEPS = ("tokenizer", "doctor", *STEPS)
+_ALL_STEPS = ("tokenizer", "download_weights", "decompress_weights", "doctor", *STEPS)
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class RunStatus:
         loss = "" if self.loss is None else f", loss {self.loss:.4f}"
         rows = {
             "Job": self.job,
-            "Step": f"{self.step:,} of {self.steps:,}{loss}",
+            "Step": f"{self.step:,} of {self.steps:,}{loss}" if self.steps else None,
             "Checkpoint": self.checkpoint,
             "Log": self.log,
         }
@@ -48,7 +48,7 @@ def jobs_of(
     name: str, run: RunConfig, store: DataStore, jobs: Mapping[str, LiveJob]
 ) -> Iterator[tuple[str, LiveJob]]:
     """The run's steps that have a job, those that it shares with other runs included."""
-    keys = {step: path.parent.name for step, path in store.events(run).items()}
+    keys = {step: path.name for step, path in store.entries(run).items()}
     for step in _ALL_STEPS:
         if job := jobs.get(job_label(step, keys.get(step, name))):
             yield step, job
@@ -71,7 +71,7 @@ def status_of(name: str, store: DataStore, jobs: Mapping[str, LiveJob]) -> RunSt
         state=state,
         job=str(job) if job else None,
         step=taken[-1]["step"] if taken else 0,
-        steps=run.train.steps,
+        steps=run.train.steps if run.trains else 0,
         loss=taken[-1]["loss"] if taken else None,
         checkpoint=str(checkpoints[-1]) if checkpoints else None,
         log=str(folder.log(step)) if step else None,

@@ -1,0 +1,18 @@
+# The FasterTransformer recipe: GLM-130B generates on one node of 8 DCUs (32 GB). Nothing is trained.
+# Set the two paths; docs/glm.md says where the files come from. Unpacking and converting each write
+# 257 GB: about an hour in all at 200 MB/s.
+model:
+  family: glm
+  layers: 70
+  hidden_size: 12288
+  heads: 96
+  ffn_size: 32768
+  seq_length: 2048
+weights: weights/glm-130b-sat.tar.part_*
+tokenizer: {icetk: weights/ice_text.model}
+inference:
+  tensor: 8
+  dtype: fp16
+  start_ids: config/start_ids.csv # or `prompts`, as text
+  max_new_tokens: 500
+  top_p: 0.7

@@ -1,0 +1,37 @@
+"""The `weights` setting: a model's folder, an archive of one, or hf://OWNER/REPO."""
+
+from pathlib import Path
+
+from snakelm.data import sources
+from snakelm.data.markers import CorpusFile
+from snakelm.data.parts import join_parts
+from snakelm.data.unpack import archive_kind
+from snakelm.errors import UserError
+
+_HUB = "hf://"
+
+
+def hub_name(weights: str) -> str | None:
+    return weights.removeprefix(_HUB) if weights.startswith(_HUB) else None
+
+
+def is_archive(weights: str) -> bool:
+    return not (hub_name(weights) or Path(weights).expanduser().is_dir())
+
+
+def local_weights(weights: str) -> list[Path]:
+    return [] if hub_name(weights) else sources.local_files(weights)
+
+
+def check_weights_source(weights: str) -> None:
+    if hub_name(weights):
+        return
+    if sources.is_remote(weights):
+        raise UserError(f"weights: give a path or {_HUB}OWNER/REPO. Download anything else first.")
+    paths = sources.require_local_files(weights, "weights")
+    if is_archive(weights):
+        for file in join_parts([CorpusFile(path, str(path)) for path in paths]):
+            if not archive_kind(file):
+                raise UserError(
+                    f"weights: {file.name} is no tar or zip archive. Give the model's folder."
+                )

@@ -1,0 +1,50 @@
+"""Fine-tuning: a run that starts from stored weights."""
+
+import shutil
+import tarfile
+
+import pytest
+from tiny import curve
+
+from snakelm.checkpoint.convert import convert
+from snakelm.config import RunFolder, parse_run
+from snakelm.data.store import DataStore
+from snakelm.errors import UserError
+from snakelm.steps.pretrain import run_step
+
+
+def fine_tune(tiny, out, weights, steps=2, **model):
+    values = tiny.run(train={"steps": steps}, model=model).model_dump()
+    run = parse_run(values | {"weights": str(weights)})
+    run_step(run, RunFolder(out), DataStore(out.with_name("data")))
+    return curve(out)
+
+
+@pytest.mark.parametrize(
+    ("family", "to"), [("gpt2", "hf"), ("gpt2", "megatron"), ("glm", "sat"), ("glm", "ft")]
+)
+def test_every_format_gives_the_start_that_the_checkpoint_does(tiny, tmp_path, out, family, to):
+    tiny.train(tmp_path / "base", model={"family": family})
+    convert(tmp_path / "base", tmp_path / "stored", to)
+    with tarfile.open(tmp_path / "stored.tar.gz", "w:gz") as archive:
+        archive.add(tmp_path / "stored", "stored")
+    expected = fine_tune(tiny, tmp_path / "direct", tmp_path / "base", family=family)
+    assert expected[0] < curve(tmp_path / "base")[0] - 1
+    losses = fine_tune(tiny, out, tmp_path / "stored.tar.gz", family=family)
+    assert losses == pytest.approx(expected, rel=1e-6 if to != "ft" else 1e-3)  # that one is fp16
+
+
+def test_the_weights_are_needed_only_until_the_first_checkpoint(tiny, unbroken, tmp_path, out):
+    convert(unbroken, tmp_path / "stored", "hf")
+    fine_tune(tiny, out, tmp_path / "stored")
+    shutil.rmtree(tmp_path / "stored")
+    assert len(fine_tune(tiny, out, tmp_path / "stored", steps=3)) == 3
+    with pytest.raises(UserError, match="weights is now"):
+        fine_tune(tiny, out, unbroken, steps=4)
+
+
+def test_weights_of_another_shape_are_refused_by_name(tiny, unbroken, out):
+    with pytest.raises(
+        UserError, match=r"model.layers is 3, not 2; model.seq_length is 32, not 16"
+    ):
+        fine_tune(tiny, out, unbroken, layers=3, seq_length=32)
