@@ -27,7 +27,7 @@ def shorten(folder, name):
 
 
 def test_the_3d_demo_on_two_nodes_in_a_built_image(lab, cpu_sif, tmp_path, store, demo_prefix):
-    root = tmp_path / "my $(touch x) folder"
+    root = tmp_path / "it's a $(touch x) folder"
     folder = Folder(root, store, [*lab.inside, sys.executable], lab.variables)
     shorten(folder, "demo_3d")
     corpus = """it's "my" $(touch x) corpus"""

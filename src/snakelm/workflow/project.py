@@ -8,6 +8,7 @@ from typing import Any
 from snakelm.cluster.adoption import intercept_sbatch
 from snakelm.cluster.allocation import CONFIGURATION_VARIABLE
 from snakelm.cluster.preflight import check_request
+from snakelm.cluster.quoting import quote_paths_for_the_shell
 from snakelm.cluster.request import SUBMITTED_STEPS, Request, request_for
 from snakelm.cluster.slurm import live_jobs
 from snakelm.config import load_run
@@ -35,6 +36,8 @@ class Project:
         self.runs = Runs(self.store, resolved=not is_main)
         self._forwarder: Forwarder | None = None
         self._listed: list[str] | None = None
+        if self.config.cluster:
+            quote_paths_for_the_shell()
         if is_main:
             link_results(self.site)
             self._presence = Presence()
