@@ -1,79 +1,132 @@
 """`snakelm generate`."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from snakelm.cli.convert import MODEL_HELP
 from snakelm.errors import UserError
 
+TokenizerOption = Annotated[
+    Path | None,
+    Option(help="An ice_text.model, a tokenizer.json or their folder, in place of the model's."),
+]
+HeadsOption = Annotated[int | None, Option(min=1, help="For formats that do not record them.")]
+
+
+def _csv(help: str) -> Any:
+    return Option(metavar="CSV", help=help)
+
 
 def generate(
-    model: Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)],
+    model: Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     prompt: Annotated[
-        list[str] | None, Option(help="Text to continue. Repeat it for a batch.")
+        list[str] | None, Option(help="Text to continue or fill in. Repeat it for a batch.")
     ] = None,
-    start_ids: Annotated[
-        Path | None, Option(metavar="CSV", help="Prompts as token ids, one prompt a line.")
+    prompts_file: Annotated[str | None, Option(metavar="FILE", help="One prompt a line.")] = None,
+    start_ids: Annotated[str | None, _csv("Prompts as token ids, one prompt a line.")] = None,
+    glm_config: Annotated[
+        str | None, Option(metavar="INI", help="A glm_config.ini. Flags and MODEL override it.")
     ] = None,
-    tp: Annotated[int, Option(min=1, help="Tensor-parallel ranks.")] = 1,
-    pp: Annotated[int, Option(min=1, help="Pipeline stages. Only 1 is supported.")] = 1,
-    max_new_tokens: Annotated[int, Option(min=1, help="The most to add to each prompt.")] = 32,
+    tp: Annotated[int | None, Option(min=1, help="Tensor-parallel ranks. Default 1.")] = None,
+    pp: Annotated[int | None, Option(min=1, help="Pipeline stages. Default 1.")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Prompts at a time. Default 16.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="The most for each prompt, or each blank. Default 32.")
+    ] = None,
     greedy: Annotated[bool, Option("--greedy", help="Always take the likeliest token.")] = False,
-    temperature: Annotated[float, Option(help="Below 1 is more predictable.")] = 1.0,
-    top_k: Annotated[int, Option(min=0, help="Draw from this many tokens; 0 for all.")] = 0,
-    top_p: Annotated[float, Option(help="Draw from the likeliest that add up to this.")] = 1.0,
-    seed: Annotated[int, Option(help="Of the sampling.")] = 1234,
+    temperature: Annotated[float | None, Option(help="Below 1 is more predictable.")] = None,
+    top_k: Annotated[int | None, Option(min=0, help="Draw from this many; 0 for all.")] = None,
+    top_p: Annotated[
+        float | None, Option(help="Draw from the likeliest that add up to this.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Of the sampling. Default 1234.")] = None,
+    beams: Annotated[int | None, Option(min=1, help="Above 1, search instead of sampling.")] = None,
+    length_penalty: Annotated[
+        float | None, Option(help="Higher favours longer beams. Default 1.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(help="Above 1 discourages tokens that have been seen.")
+    ] = None,
+    stop_word: Annotated[list[str] | None, Option(help="Stop after this text. Repeatable.")] = None,
+    bad_word: Annotated[list[str] | None, Option(help="Never write this word. Repeatable.")] = None,
+    stop_words_csv: Annotated[str | None, _csv("FasterTransformer's stop_words.csv.")] = None,
+    bad_words_csv: Annotated[str | None, _csv("FasterTransformer's bad_words.csv.")] = None,
+    end_id: Annotated[int | None, Option(min=0, help="Also stop at this id.")] = None,
     dtype: Annotated[
-        str, Option(metavar="auto|fp32|bf16|fp16", help="auto is fp32 on a CPU, else 16-bit.")
-    ] = "auto",
+        str | None, Option(metavar="auto|fp32|bf16|fp16", help="auto: fp32 on a CPU, else 16-bit.")
+    ] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="int8|int4", help="Hold the layers' weights in this form.")
+    ] = None,
     device: Annotated[str, Option(metavar="auto|cpu|cuda", help="cuda is also HIP.")] = "auto",
+    tokenizer: TokenizerOption = None,
+    heads: HeadsOption = None,
     gemm_profile: Annotated[
         Path | None, Option(help="A profile.json. By default, that of the model's run.")
+    ] = None,
+    stream: Annotated[
+        bool | None, Option(help="Print text as it comes. By default, on a terminal.")
     ] = None,
     out: Annotated[
         Path | None, Option(help="Gets a line of ids for each prompt and its continuation.")
     ] = None,
 ) -> None:
-    """Continue prompts with a model."""
+    """Continue prompts with a model, or fill their blanks."""
     from snakelm.config import InferenceConfig, TrainConfig
     from snakelm.config.section import validate
     from snakelm.console import say
-    from snakelm.files import write_text
     from snakelm.infer.generate import describe_speed
     from snakelm.infer.generate import generate as generate_text
-    from snakelm.infer.prompts import read_start_ids
+    from snakelm.infer.id_files import write_out
+    from snakelm.infer.streaming import SEPARATOR, print_now
     from snakelm.launch.ranks import current_rank
 
-    if bool(prompt) == (start_ids is not None):
-        raise UserError("give either --prompt or --start-ids")
-    if pp > 1:
-        raise UserError(f"--pp {pp}: generation has no pipeline. Split the model with --tp.")
+    if sum(map(bool, (prompt, prompts_file, start_ids))) != 1:
+        raise UserError("give one of --prompt, --prompts-file and --start-ids")
     if out and out.is_dir():
         raise UserError(f"--out {out} is a folder. Name a file.")
     values = {
+        "prompts": prompt or None,
+        "prompts_file": prompts_file,
+        "start_ids": start_ids,
+        "glm_config": glm_config,
         "tensor": tp,
-        "prompts": prompt or [""],
+        "pipeline": pp,
+        "batch_size": batch_size,
         "max_new_tokens": max_new_tokens,
-        "greedy": greedy,
+        "greedy": greedy or None,
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
         "seed": seed,
+        "beams": beams,
+        "length_penalty": length_penalty,
+        "repetition_penalty": repetition_penalty,
+        "stop_words": stop_word or None,
+        "bad_words": bad_word or None,
+        "stop_words_csv": stop_words_csv,
+        "bad_words_csv": bad_words_csv,
+        "end_id": end_id,
         "dtype": dtype,
+        "quantize": quantize,
     }
+    given = {key: value for key, value in values.items() if value is not None}
+    stream = sys.stdout.isatty() if stream is None else stream
     generated = generate_text(
         model,
-        validate(InferenceConfig, values, "snakelm generate"),
-        start_ids=read_start_ids(start_ids) if start_ids else None,
+        validate(InferenceConfig, given, "snakelm generate"),
+        tokenizer=tokenizer,
+        heads=heads,
+        stream=print_now if stream else None,
         gemm_profile=gemm_profile,
         device=validate(TrainConfig, {"device": device}, "snakelm generate").device,
     )
     if current_rank().index > 0:
         return
-    print("\n\n".join(sample.prompt + sample.completion for sample in generated.samples))
+    print("" if stream else SEPARATOR.join(sample.text for sample in generated.samples))
     if out:
-        lines = (sample.prompt_ids + sample.completion_ids for sample in generated.samples)
-        write_text(out, "".join(" ".join(map(str, ids)) + "\n" for ids in lines))
+        write_out(out, generated.samples)
     say(describe_speed(generated))

@@ -6,60 +6,88 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snakelm.kernels.attention import ATTENTION, AttentionKind
+from snakelm.kernels.attention import ATTENTION, AttentionKind, attention_weights
+from snakelm.models.prompting import Prefix
 
 
 class KVCache:
-    """First the prompts are fed, padded on the right. After each `advance`, one token each is.
+    """First the prefixes are fed, padded on the right. After each `advance`, a token a beam is.
 
-    A token's slot is its position. So the prompts need causal attention and no other mask, and
-    the padding after a short prompt is overwritten before anything can see it.
+    A prefix has one row of slots, which its beams share: each step appends a slot for every beam,
+    and a mask shows a beam only its own ancestors. So a prefix is stored once, and when beams
+    change places only the mask is reordered. Padding is overwritten before anything can see it.
     """
 
     def __init__(
-        self, lengths: Sequence[int], capacity: int, attention: AttentionKind, device: torch.device
+        self,
+        prefixes: Sequence[Prefix],
+        steps: Sequence[int],  # how often each prefix will advance
+        attention: AttentionKind,
+        device: torch.device,
+        beams: int = 1,
     ) -> None:
-        self._capacity, self._attention = capacity, attention
-        self._slots = torch.arange(capacity, device=device)
-        self._rows = torch.arange(len(lengths), device=device)[:, None]
-        self._newest = torch.tensor(lengths, device=device)[:, None] - 1
-        self._filled = max(lengths)  # kept on the host, which must not wait for the device
-        self._unequal = min(lengths) < max(lengths)
-        self._unseen: Tensor | None = None
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
-        self.positions = self._slots[None, : self._filled]
+        def column(values: Sequence[int]) -> Tensor:
+            return torch.tensor(values, device=device)[:, None]
 
-    def advance(self) -> None:
-        # A sequence that has used up its positions idles in the last one while the others go on.
-        self.positions = self._newest = (self._newest + 1).clamp_(max=self._capacity - 1)
-        self._filled = min(self._filled + 1, self._capacity)
-        if self._unequal:
-            self._unseen = (self._slots[: self._filled] > self._newest)[:, None, None]
+        lengths = [len(prefix.ids) for prefix in prefixes]
+        self._attention, self._beams = attention, beams
+        self._capacity = max(n + beams * count for n, count in zip(lengths, steps, strict=True))
+        self._filled = max(lengths)  # kept on the host, which must not wait for the device
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._rows, length = column(range(len(prefixes))), column(lengths)
+        self._newest = length - beams + torch.arange(beams, device=device)
+
+        slots = torch.arange(self._capacity, device=device)
+        masked = beams > 1 or min(lengths) < max(lengths)
+        self._unseen = (slots >= length)[:, None] if masked else None  # [batch, beams, slots]
+        contexts = [prefix.context for prefix in prefixes]
+        self._context = column(contexts)[:, 0] if any(contexts) else None
+
+        self._stride = column([int(prefix.position is None) for prefix in prefixes])
+        counted = slots[None, : self._filled]
+        stands_still = (self._stride == 0) & (counted >= column(contexts))
+        self.positions = counted.where(~stands_still, column([p.position or 0 for p in prefixes]))
+        self._position = self.positions.gather(1, length - 1)
+        self._last_position = self._position + self._stride * column(steps)
+
+    @property
+    def filled_bytes(self) -> int:
+        """What a step reads."""
+        held = sum(keys.nbytes + values.nbytes for keys, values in self._layers.values())
+        return held * self._filled // self._capacity
+
+    def advance(self, parents: Tensor | None = None) -> None:
+        """`parents` is [batch, beams]: the beam that each one now continues."""
+        # A sequence that has used up its steps idles in the last place while the others go on.
+        self._newest = (self._newest + self._beams).clamp_(max=self._capacity - 1)
+        self._filled = min(self._filled + self._beams, self._capacity)
+        self._position = (self._position + self._stride).minimum(self._last_position)
+        self.positions = self._position.expand(-1, self._beams)
+        if self._unseen is not None:
+            if parents is not None:
+                self._unseen = self._unseen[self._rows, parents]
+            self._unseen.scatter_(2, self._newest[..., None], False)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, headroom: int = 1
     ) -> Tensor:
         if layer not in self._layers:
             self._layers[layer] = self._allocate(key), self._allocate(value)
-            return ATTENTION[self._attention](query, key, value, 0.0)
+            return ATTENTION[self._attention](query, key, value, 0.0, self._context, headroom)
         keys, values = self._layers[layer]
         keys[self._rows, :, self._newest] = key.transpose(1, 2)
         values[self._rows, :, self._newest] = value.transpose(1, 2)
-        return self._attend_once(query, keys[:, :, : self._filled], values[:, :, : self._filled])
-
-    def _allocate(self, prompts: Tensor) -> Tensor:
-        """Room for the whole generation. It is zeroed, since a masked NaN would still spread."""
-        batch, heads, length, size = prompts.shape
-        room = prompts.new_zeros(batch, heads, self._capacity, size)
-        room[:, :, :length] = prompts
-        return room
-
-    def _attend_once(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        keys, values = keys[:, :, : self._filled], values[:, :, : self._filled]
+        unseen = None if self._unseen is None else self._unseen[:, None, :, : self._filled]
         # On an accelerator a mask needs another fused kernel than the one that the probe tried.
-        if self._attention == "fused" and (self._unseen is None or query.is_cpu):
-            seen = None if self._unseen is None else ~self._unseen
+        if self._attention == "fused" and (unseen is None or query.is_cpu):
+            seen = None if unseen is None else ~unseen
             return F.scaled_dot_product_attention(query, keys, values, seen)
-        scores = (query * query.size(3) ** -0.5) @ keys.mT
-        if self._unseen is not None:
-            scores.masked_fill_(self._unseen, -torch.inf)
-        return scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+        return attention_weights(query, keys, unseen, headroom) @ values
+
+    def _allocate(self, prefixes: Tensor) -> Tensor:
+        """Room for the whole generation. It is zeroed, since a masked NaN would still spread."""
+        batch, heads, length, size = prefixes.shape
+        room = prefixes.new_zeros(batch, heads, self._capacity, size)
+        room[:, :, :length] = prefixes
+        return room

@@ -1,70 +1,95 @@
-"""The generation loop: one pass over the prompts, then a token at a time."""
+"""The generation loop: one pass over the prefixes, then a token at a time."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
 
 from snakelm.config import InferenceConfig
-from snakelm.errors import UserError
+from snakelm.infer.beams import BeamSearch
 from snakelm.infer.cache import KVCache
+from snakelm.infer.forward import feed, prefill, share
 from snakelm.infer.loading import LoadedModel
-from snakelm.infer.sampling import NO_TOKEN, Sampler
+from snakelm.infer.rules import Rules
+from snakelm.infer.sampling import Sampling
+from snakelm.infer.search import Step
+from snakelm.models.prompting import Prefix
+
+# Called after each token with every prompt's completion so far, and whether that is finished.
+Watcher = Callable[[Sequence[list[int]], Sequence[bool]], None]
 
 
-@dataclass(frozen=True)
-class Decoded:
-    completions: list[list[int]]  # each with its end token, if it came to one
-    prefill_seconds: float  # until the first token of each
-    decode_seconds: float
-
-    @property
-    def tokens_per_second(self) -> float | None:
-        tokens = sum(len(completion) - 1 for completion in self.completions)
-        return tokens / self.decode_seconds if tokens else None
+@dataclass
+class Timing:
+    prefill_seconds: list[float] = field(default_factory=list)  # until each pass's first token
+    decode_seconds: float = 0.0  # the rest. The counts below are of that time
+    steps: int = 0
+    tokens: int = 0
+    cache_bytes: int = 0  # that this rank read
 
 
-@torch.inference_mode()
-def decode(
-    model: LoadedModel,
-    prompts: Sequence[Sequence[int]],
-    settings: InferenceConfig,
-    end_id: int | None,
-) -> Decoded:
-    """Continue each prompt to `end_id`, to `max_new_tokens` or to the model's last position."""
-    started, stage, device = time.perf_counter(), model.stage, model.device
-    lengths = [len(prompt) for prompt in prompts]
-    capacity = min(max(lengths) + settings.max_new_tokens, model.positions)
-    budgets = [min(settings.max_new_tokens, capacity - length) for length in lengths]
-    cache = KVCache(lengths, capacity, model.attention, device)
-    sample = Sampler(settings, prompts, device)
+class Decoder:
+    """Every rank of a model must make the same calls, and gets the same answers."""
 
-    padded = [[*prompt, *[0] * (max(lengths) - len(prompt))] for prompt in prompts]
-    hidden = stage(torch.tensor(padded, device=device), cache=cache)
-    hidden = hidden[list(range(len(prompts))), [length - 1 for length in lengths]]
+    def __init__(self, model: LoadedModel, settings: InferenceConfig, rules: Rules) -> None:
+        self._model, self._settings, self._rules = model, settings, rules
+        self.timing = Timing()
 
-    completions: list[list[int]] = [[] for _ in prompts]
-    unfinished = list(range(len(prompts)))
-    token_times = []
-    while True:
-        tokens = sample(stage.logits(hidden))
-        if model.tensor_group is not None:  # ranks that chose differently would wait on each other
-            dist.broadcast(tokens, group=model.tensor_group, group_src=0)
-        chosen = tokens.tolist()
-        token_times.append(time.perf_counter())
-        if NO_TOKEN in chosen:
-            raise UserError(
-                "the model's logits are not finite. If it overflows in fp16, generate in bf16 or "
-                "fp32. Otherwise its weights have diverged: use an earlier checkpoint."
-            )
-        for row in unfinished:
-            completions[row].append(chosen[row])
-        unfinished = [
-            row for row in unfinished if chosen[row] != end_id and len(token_times) < budgets[row]
-        ]
-        if not unfinished:
-            return Decoded(completions, token_times[0] - started, token_times[-1] - token_times[0])
-        cache.advance()
-        hidden = stage(tokens[:, None], cache=cache)[:, 0]
+    @torch.inference_mode()
+    def complete(
+        self, prompts: Sequence[list[int]], watch: Watcher | None = None
+    ) -> list[list[int]]:
+        """The rest of each prompt's line. A prompt with several blanks takes a pass for each."""
+        prompting, size = self._rules.prompting, self._settings.batch_size
+        completions: list[list[int]] = [[] for _ in prompts]
+        finished = [False] * len(prompts)
+        waiting = {row: prompting.prefix(prompt) for row, prompt in enumerate(prompts)}
+        while rows := sorted(waiting)[:size]:
+            before = [completions[row] for row in rows]
+            for written in self._pass([waiting.pop(row) for row in rows]):
+                for row, old, new in zip(rows, before, written, strict=True):
+                    completions[row] = old + new
+                if watch:
+                    watch(completions, finished)
+            for row in rows:
+                line = prompts[row] + completions[row]
+                opening = prompting.next_pass(line)
+                if opening and self._budget(prefix := prompting.prefix(line + opening)) > 0:
+                    completions[row] += opening
+                    waiting[row] = prefix
+                else:
+                    finished[row] = True
+            if watch:
+                watch(completions, finished)
+        return completions
+
+    def _budget(self, prefix: Prefix) -> int:
+        return min(self._settings.max_new_tokens, self._model.positions - len(prefix.ids))
+
+    def _pass(self, prefixes: Sequence[Prefix]) -> Iterator[list[list[int]]]:
+        """Yield what is settled after each token. The caller's time is not counted."""
+        started, model, timing = time.perf_counter(), self._model, self.timing
+        beams, budgets = self._settings.beams, [self._budget(prefix) for prefix in prefixes]
+        search = (BeamSearch if beams > 1 else Sampling)(
+            [prefix.ids for prefix in prefixes], budgets, self._settings, self._rules, model.device
+        )
+        # The last token is never fed.
+        cache = KVCache(prefixes, [n - 1 for n in budgets], model.attention, model.device, beams)
+
+        def choose(logits: torch.Tensor | None) -> Step | None:
+            proposal = search.empty_proposal() if logits is None else search.propose(logits)
+            return search.accept(share(model, proposal))
+
+        step = choose(prefill(model, prefixes, cache))
+        timing.prefill_seconds.append(time.perf_counter() - started)
+        yield search.completions
+        while step is not None:
+            started = time.perf_counter()
+            cache.advance(step.parents)
+            step = choose(feed(model, step.tokens, cache))
+            timing.decode_seconds += time.perf_counter() - started
+            timing.steps += 1
+            timing.cache_bytes += cache.filled_bytes
+            yield search.completions
+        timing.tokens += sum(len(completion) - 1 for completion in search.completions)

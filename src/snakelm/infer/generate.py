@@ -1,87 +1,105 @@
-"""Text from a stored model. This process needs no torch until it is, or starts, a rank."""
+"""The Python interface. This process needs no torch until it is, or starts, a rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from snakelm.checkpoint.detect import find_model
-from snakelm.config import InferenceConfig
-from snakelm.data.tokenizer import Tokenizer
+from snakelm.config import InferenceConfig, ModelConfig
+from snakelm.console import warn
 from snakelm.errors import UserError
-from snakelm.infer.prompts import check_prompts, encode_prompts, warn_if_cramped
+from snakelm.infer.id_files import read_ids
+from snakelm.infer.prompts import check_ids
+from snakelm.infer.request import make_request, open_tokenizer, prompting_of
 from snakelm.launch.ranks import current_rank
 from snakelm.launch.torchrun import run_on_ranks
-from snakelm.tracking.records import GemmProfile, Generated, GeneratedText
+from snakelm.models import architecture_of, family_of
+from snakelm.tracking.records import GemmProfile, Generated
+
+__all__ = ["decode_file", "describe_speed", "generate"]
 
 _PRELOAD = ("snakelm.infer.rank", "snakelm.parallel.tensor")
 
+# Only the vocabulary matters to decoding. A line without GLM's markers reads as plain text.
+_ANY_GLM = ModelConfig(family="glm", layers=1, hidden_size=2, heads=1, ffn_size=1)
+
 
 def generate(
-    model: str | Path,
+    model: str | Path | None,
     settings: InferenceConfig,
     *,
     start_ids: Sequence[Sequence[int]] | None = None,
+    tokenizer: Path | None = None,
+    heads: int | None = None,
+    stream: Callable[[str], None] | None = None,
     gemm_profile: Path | None = None,
     device: str = "auto",
     shared_folder: Path = Path(),
 ) -> Generated:
-    """Continue `start_ids`, or else `settings.prompts`, as one batch on `settings.tensor` ranks.
+    """Continue, or fill the blanks of, `start_ids` or else the prompts of `settings`.
 
-    `model` is what `find_model` takes. Without `gemm_profile`, that of the model's run is used.
+    `model` is what `find_model` takes, or None for the `model_dir` of `settings.glm_config`.
+    `tokenizer` and `heads` are for checkpoints that lack them. The first rank calls `stream` with
+    each new piece of text. Without `gemm_profile`, that of the model's run is used.
     """
-    found = find_model(model)
-    config, tokenizer = found.read_config(), found.load_tokenizer()
-    if problem := config.tensor_parallel_problem(settings.tensor, "--tp"):
-        raise UserError(problem)
-    if start_ids is not None:
-        prompts = [list(ids) for ids in start_ids]
-    elif tokenizer:
-        prompts = encode_prompts(settings.prompts, tokenizer)
-    else:
-        raise UserError(
-            f"{found.folder} has no tokenizer. Put its tokenizer.json there, or give --start-ids."
-        )
-    check_prompts(prompts, config)
-    if current_rank().index == 0:
-        warn_if_cramped(prompts, config, settings.max_new_tokens)
-    if gemm_profile is None and (run := found.run_folder) and run.gemm_profile.exists():
+    request = make_request(model, settings, start_ids, tokenizer, heads)
+    if gemm_profile is None and (run := request.found.run_folder) and run.gemm_profile.exists():
         gemm_profile = run.gemm_profile
     profile = GemmProfile.read(gemm_profile) if gemm_profile else None
+    if current_rank().index == 0:
+        for warning in request.warnings:
+            warn(warning)
+    job = partial(_on_rank, request, stream, profile, device, shared_folder)
+    return run_on_ranks(job, request.settings.ranks, _PRELOAD)
 
-    end_id = tokenizer.end_id if tokenizer else None
-    job = partial(_on_rank, found, prompts, settings, end_id, profile, device, shared_folder)
-    generated = run_on_ranks(job, settings.tensor, _PRELOAD)
-    for sample in generated.samples:
-        _spell_out(sample, tokenizer)
-    return generated
+
+def decode_file(
+    out: Path,
+    model: str | Path | None = None,
+    *,
+    tokenizer: Path | None = None,
+    heads: int | None = None,
+    end_id: int | None = None,
+) -> list[str]:
+    """The text of each line of an `out` file. `end_id` is a further id that may pad or end one."""
+    if model is not None:
+        found = find_model(model, assumed={"heads": heads} if heads else {})
+        prompting = prompting_of(found, found.read_config(), tokenizer)
+    elif tokenizer is not None:
+        named = open_tokenizer(tokenizer)
+        size = family_of(_ANY_GLM).vocab_size_for(named.vocab_size)
+        prompting = architecture_of(_ANY_GLM.model_copy(update={"vocab_size": size})).prompting(
+            named
+        )
+    else:
+        raise UserError("name the model with --model, or its tokenizer with --tokenizer")
+    if prompting.tokenizer is None:
+        raise UserError(f"{model} has no tokenizer. Name one with --tokenizer.")
+    if end_id is not None:
+        prompting.end_ids.add(end_id)
+    lines = read_ids(out)
+    for number, line in enumerate(lines, 1):
+        ids = [token for token in line if token != end_id]
+        check_ids(ids, prompting.vocab_size, f"sequence {number} of {out}")
+    return [prompting.read_line(line) for line in lines]
 
 
 def describe_speed(generated: Generated) -> str:
-    rate = generated.decode_tokens_per_second
+    rate, share = generated.decode_tokens_per_second, generated.bandwidth_share
+    precision = generated.dtype + (f" with {generated.quantize}" if generated.quantize else "")
+    layout = f"TP {generated.tensor}" + (generated.pipeline > 1) * f" x PP {generated.pipeline}"
+    traffic = generated.decode_bytes_per_second
     return (
         f"prefill {generated.prefill_ms:,.1f} ms"
         + (f", then {rate:,.1f} tokens/s" if rate else "")
-        + f" ({generated.dtype}, TP {generated.tensor}, {generated.device_name})"
+        + f" ({precision}, {layout}, {generated.device_name})"
+        + (f"\ndecoding read {traffic / 1e9:,.2f} GB/s" if traffic else "")
+        + (f": {share:.1%} of {generated.bandwidth_basis}" if share else "")
     )
 
 
 def _on_rank(*arguments: Any) -> Generated:
-    from snakelm.infer.rank import generate_ids
+    from snakelm.infer.rank import generate_on_rank
 
-    return generate_ids(*arguments)
-
-
-def _spell_out(sample: GeneratedText, tokenizer: Tokenizer | None) -> None:
-    if tokenizer is None:
-        sample.prompt = " ".join(map(str, sample.prompt_ids))
-        sample.completion = "".join(f" {token}" for token in sample.completion_ids)
-        return
-    empty = sample.prompt_ids == [tokenizer.end_id]
-    prompt = [] if empty else sample.prompt_ids
-    completion = [token for token in sample.completion_ids if token != tokenizer.end_id]
-    sample.prompt = tokenizer.decode(prompt)
-    # Some tokenizers drop the space before a first word, so the two are decoded together.
-    whole = tokenizer.decode(prompt + completion)
-    joined = whole.startswith(sample.prompt)
-    sample.completion = whole[len(sample.prompt) :] if joined else tokenizer.decode(completion)
+    return generate_on_rank(*arguments)

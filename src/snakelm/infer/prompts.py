@@ -1,62 +1,84 @@
 """Prompts as ids, checked against the model before any rank starts."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from snakelm.config import ModelConfig
-from snakelm.console import warn
-from snakelm.data.tokenizer import Tokenizer
+from snakelm.config import InferenceConfig
+from snakelm.data.tokenizer import AnyTokenizer, replace_surrogates
 from snakelm.errors import UserError
+from snakelm.infer.id_files import read_ids, read_lines
+from snakelm.models.prompting import Prompting
 
 
-def encode_prompts(texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
-    """An empty prompt is the end token, which comes before every document in training."""
-    return [tokenizer.encode(text) or [tokenizer.end_id] for text in texts]
+class Prompt(NamedTuple):
+    text: str
+    ids: list[int]  # with the markers that the model needs
 
 
-def read_start_ids(path: Path) -> list[list[int]]:
-    """A prompt on each line, as ids with commas or spaces between them."""
+def encode_prompts(texts: Sequence[str], tokenizer: AnyTokenizer) -> list[list[int]]:
+    return [Prompting(tokenizer.vocab_size, tokenizer).encode(text) for text in texts]
+
+
+def gather_prompts(
+    settings: InferenceConfig,
+    prompting: Prompting,
+    start_ids: Sequence[Sequence[int]] | None = None,
+) -> list[Prompt]:
+    """Those of `start_ids`, or else those that the settings give or name."""
+    if start_ids is None and settings.start_ids:
+        start_ids = read_ids(Path(settings.start_ids))
+    if start_ids is not None:
+        return [_prompt(n, None, list(ids), prompting) for n, ids in enumerate(start_ids, 1)]
+    if prompting.tokenizer is None:
+        raise UserError(
+            "the model has no tokenizer. Name one with --tokenizer, or give --start-ids "
+            "(inference.start_ids in a run file)."
+        )
+    texts = _read_texts(Path(settings.prompts_file)) if settings.prompts_file else settings.prompts
+    return [_prompt(n, text, prompting.encode(text), prompting) for n, text in enumerate(texts, 1)]
+
+
+def _read_texts(path: Path) -> list[str]:
+    if not (texts := [line for line in read_lines(path) if line.strip()]):
+        raise UserError(f"{path} holds no prompt. Write one on each line.")
+    return texts
+
+
+def _prompt(number: int, text: str | None, ids: list[int], prompting: Prompting) -> Prompt:
+    check_ids(ids, prompting.vocab_size, f"prompt {number}")
     try:
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    prompts = []
-    for number, line in enumerate(lines, 1):
-        words = line.replace(",", " ").split()
-        for word in words:
-            if not re.fullmatch(r"-?\d{1,18}", word):
-                raise UserError(
-                    f"{path}, line {number}: {word[:20]!r} is not a token id. Write one prompt a "
-                    "line, as in 464, 3162."
-                )
-        if words:
-            prompts.append([int(word) for word in words])
-    if not prompts:
-        raise UserError(f"{path} holds no ids. Write one prompt a line, as in 464, 3162.")
-    return prompts
+        prepared = prompting.prepare(ids)
+    except ValueError as error:
+        raise UserError(f"prompt {number} {error}") from None
+    return Prompt(prompting.read_line(ids) if text is None else replace_surrogates(text), prepared)
 
 
-def check_prompts(prompts: Sequence[Sequence[int]], model: ModelConfig) -> None:
-    assert model.vocab_size is not None
-    for number, ids in enumerate(prompts, 1):
-        if not 0 < len(ids) < model.seq_length:
+def check_ids(ids: Sequence[int], vocab_size: int, owner: str) -> None:
+    for token in ids:
+        if not 0 <= token < vocab_size:
             raise UserError(
-                f"prompt {number} has {len(ids)} tokens, and the model has {model.seq_length} "
-                f"positions for prompt and continuation. Give 1 to {model.seq_length - 1} tokens."
+                f"{owner} has the id {token}, but the model's ids run from 0 to "
+                f"{vocab_size - 1}. Encode it with the model's own tokenizer."
             )
-        for token in ids:
-            if not 0 <= token < model.vocab_size:
-                raise UserError(
-                    f"prompt {number} has the id {token}, but the model's ids run from 0 to "
-                    f"{model.vocab_size - 1}. Encode it with the model's own tokenizer."
-                )
 
 
-def warn_if_cramped(prompts: Sequence[Sequence[int]], model: ModelConfig, new_tokens: int) -> None:
-    number, longest = max(enumerate(map(len, prompts), 1), key=lambda pair: pair[1])
-    if longest + new_tokens > model.seq_length:
-        warn(
-            f"the model's {model.seq_length} positions leave room for "
-            f"{model.seq_length - longest} new tokens after prompt {number}, not {new_tokens}"
+def check_lengths(prompts: Sequence[Prompt], positions: int) -> None:
+    if not prompts:
+        raise UserError("there is no prompt. Give at least one.")
+    for number, (_, ids) in enumerate(prompts, 1):
+        if not 0 < len(ids) < positions:
+            raise UserError(
+                f"prompt {number} has {len(ids)} tokens, and the model has {positions} "
+                f"positions for prompt and continuation. Give 1 to {positions - 1} tokens."
+            )
+
+
+def room_warnings(prompts: Sequence[Prompt], positions: int, new_tokens: int) -> Iterator[str]:
+    lengths = (len(prompt.ids) for prompt in prompts)
+    number, longest = max(enumerate(lengths, 1), key=lambda pair: pair[1])
+    if longest + new_tokens > positions:
+        yield (
+            f"the model's {positions} positions leave room for {positions - longest} new tokens "
+            f"after prompt {number}, not {new_tokens}"
         )

@@ -2,15 +2,24 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
+from statistics import fmean
 
-from snakelm.checkpoint.detect import FoundModel
+import torch
+
 from snakelm.config import InferenceConfig, ParallelConfig, Precision
 from snakelm.console import say, warn
-from snakelm.infer.decoding import decode
-from snakelm.infer.loading import choose_dtype, load_model
+from snakelm.errors import UserError
+from snakelm.infer.bandwidth import find_bandwidth, weight_bytes_per_step
+from snakelm.infer.decoding import Decoder
+from snakelm.infer.loading import LoadedModel, choose_dtype, load_model
+from snakelm.infer.prompts import Prompt
+from snakelm.infer.request import Request
+from snakelm.infer.rules import Rules
+from snakelm.infer.streaming import Streamer
+from snakelm.models.prompting import Prompting
 from snakelm.parallel.device import device_name
 from snakelm.parallel.mesh import Mesh, open_mesh
 from snakelm.perf.gemm_profile import profile_mismatch
@@ -18,58 +27,77 @@ from snakelm.perf.gemm_shapes import Workload
 from snakelm.tracking.records import GemmProfile, GemmTiming, Generated, GeneratedText
 
 
-def generate_ids(
-    found: FoundModel,
-    prompts: list[list[int]],
-    settings: InferenceConfig,
-    end_id: int | None,
+def generate_on_rank(
+    request: Request,
+    stream: Callable[[str], None] | None,
     profile: GemmProfile | None,
     device: str,
     shared_folder: Path,
 ) -> Generated:
-    """The samples' text is left empty: ranks have no tokenizer."""
-    layout = ParallelConfig(tensor=settings.tensor)
-    with _stdout_to_stderr(), open_mesh(layout, device, shared_folder) as mesh:
-        checkpoint = found.open()
-        if mesh.rank == 0:
-            checkpoint.check_weights()
-        mesh.barrier()
+    settings, prompting = request.settings, request.rules.prompting
+    prompts = [prompt.ids for prompt in request.prompts]
+    layout = ParallelConfig(tensor=settings.tensor, pipeline=settings.pipeline)
+    with _libraries_off_stdout(), open_mesh(layout, device, shared_folder) as mesh:
         dtype = choose_dtype(settings.dtype, mesh.device)
-        workload = Workload.of(prompts, settings.max_new_tokens)
-        timings = _usable_timings(profile, mesh, dtype)
-        model = load_model(checkpoint, workload, mesh.device, dtype, timings, mesh.tensor)
-        del checkpoint  # and with it the mapped files
-        if mesh.rank == 0:
-            methods = ", ".join(f"{name} ({way})" for name, way in model.gemm_methods.items())
-            say(f"attention: {model.attention}; products: {methods}")
+        with _explain_full_memory("the weights", "Raise --tp or --pp, or use --quantize."):
+            model = _load(request, profile, mesh, dtype)
         # Libraries set themselves up at their first call, which should not count as prefill.
-        decode(model, [prompts[0][:1]], InferenceConfig(max_new_tokens=1), end_id)
-        decoded = decode(model, prompts, settings, end_id)
+        warm_up = Decoder(model, InferenceConfig(max_new_tokens=2), Rules(prompting))
+        warm_up.complete([prompting.prepare(prompts[0][:1])])
+
+        decoder = Decoder(model, settings, request.rules)
+        streamer = Streamer(prompts, prompting, stream) if stream and mesh.rank == 0 else None
+        with _explain_full_memory("the batch", "Lower --batch-size, --beams or --max-new-tokens."):
+            completions = decoder.complete(prompts, streamer)
+        timing = decoder.timing
+        (read,) = mesh.sum([timing.steps * weight_bytes_per_step(model.stage) + timing.cache_bytes])
+
+    name = device_name(mesh.device)
+    peak = find_bandwidth(name, mesh.hosts if mesh.device.type == "cpu" else layout.ranks, profile)
+    traffic = read / timing.decode_seconds if timing.steps else None
+    pairs = list(zip(request.prompts, completions, strict=True))
+    for number, (prompt, completion) in enumerate(pairs, 1):
+        if mesh.rank == 0 and prompting.next_pass(prompt.ids + completion):
+            warn(f"prompt {number} ran out of positions, and still has blanks")
     return Generated(
-        samples=[
-            GeneratedText(prompt="", completion="", prompt_ids=ids, completion_ids=completion)
-            for ids, completion in zip(prompts, decoded.completions, strict=True)
-        ],
-        prefill_ms=1000 * decoded.prefill_seconds,
-        decode_tokens_per_second=decoded.tokens_per_second,
-        device_name=device_name(mesh.device),
+        samples=[_spell_out(prompt, completion, prompting) for prompt, completion in pairs],
+        prefill_ms=1000 * fmean(timing.prefill_seconds),
+        decode_tokens_per_second=timing.tokens / timing.decode_seconds if timing.tokens else None,
+        device_name=name,
         dtype=dtype,
         tensor=settings.tensor,
+        pipeline=settings.pipeline,
+        quantize=model.quantize,
         gemm_methods=model.gemm_methods,
+        decode_bytes_per_second=traffic,
+        bandwidth_share=traffic / peak.bytes_per_second if traffic and peak else None,
+        bandwidth_basis=peak.basis if traffic and peak else None,
     )
 
 
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Some builds of gloo and NCCL announce themselves on standard output, where the text goes."""
-    sys.stdout.flush()
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
+def _load(
+    request: Request, profile: GemmProfile | None, mesh: Mesh, dtype: Precision
+) -> LoadedModel:
+    """The checkpoint, and with it the mapped files, is let go on return."""
+    settings, checkpoint = request.settings, request.found.open()
+    checkpoint.check_weights(mesh.rank, settings.ranks)
+    mesh.barrier()
+    batch = [prompt.ids for prompt in request.prompts[: settings.batch_size]]
+    model = load_model(
+        checkpoint,
+        Workload.of(batch * settings.beams, settings.max_new_tokens),
+        mesh.device,
+        dtype,
+        _usable_timings(profile, mesh, dtype),
+        mesh.tensor,
+        mesh.pipeline,
+        quantize=settings.quantize,
+    )
+    if mesh.rank == 0:
+        methods = ", ".join(f"{name} ({way})" for name, way in model.gemm_methods.items())
+        say(f"attention: {model.attention}; products: {methods}")
+    mesh.barrier()  # the group of all ranks has the patience for a slow disk; the others have not
+    return model
 
 
 def _usable_timings(profile: GemmProfile | None, mesh: Mesh, dtype: Precision) -> list[GemmTiming]:
@@ -79,3 +107,40 @@ def _usable_timings(profile: GemmProfile | None, mesh: Mesh, dtype: Precision) -
     if mismatch and mesh.rank == 0:
         warn(f"ignoring the GEMM profile: {mismatch}")
     return [] if mismatch else profile.products
+
+
+def _spell_out(prompt: Prompt, completion: list[int], prompting: Prompting) -> GeneratedText:
+    spans = prompting.spans(prompt.ids, completion)
+    return GeneratedText(
+        prompt=prompt.text,
+        completion="".join(piece for piece, generated in spans if generated),
+        prompt_ids=prompt.ids,
+        completion_ids=completion,
+        spans=spans,
+    )
+
+
+@contextmanager
+def _explain_full_memory(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"the device has no room for {what}. {remedy}") from None
+
+
+@contextmanager
+def _libraries_off_stdout() -> Iterator[None]:
+    """Some builds of gloo and NCCL announce themselves on standard output, where the text goes.
+
+    What Python prints still goes there.
+    """
+    sys.stdout.flush()
+    with ExitStack() as undo:
+        stdout = undo.enter_context(
+            os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")
+        )
+        os.dup2(2, 1)
+        undo.callback(os.dup2, stdout.fileno(), 1)
+        if sys.stdout is sys.__stdout__:
+            undo.enter_context(redirect_stdout(stdout))
+        yield

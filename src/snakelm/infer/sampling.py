@@ -1,12 +1,14 @@
 """From logits to the next token of each sequence."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snakelm.config import InferenceConfig
+from snakelm.infer.search import Search, Step, not_finite
 
 NO_TOKEN = -1  # the logits were not finite
 
@@ -53,3 +55,34 @@ class Sampler:
             row.uniform_(generator=stream)
         # A draw of exactly 0 would rule its token out, even if it were the only one left.
         return uniform.clamp_(min=1e-30).log_().neg_().log_().neg_()
+
+
+class Sampling(Search):
+    """One sequence for each prefix, greedy or drawn. A proposal is a token for each."""
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return Sampler(self.settings, self.prefixes, self.device)
+
+    @cached_property
+    def _unfinished(self) -> set[int]:
+        return set(range(len(self.prefixes)))
+
+    def propose(self, logits: Tensor) -> Tensor:
+        sequences = [a + b for a, b in zip(self.prefixes, self.completions, strict=True)]
+        return self._sampler(self.restrain(logits[:, 0].float(), sequences))
+
+    def empty_proposal(self) -> Tensor:
+        return torch.empty(len(self.prefixes), dtype=torch.long, device=self.device)
+
+    def accept(self, proposal: Tensor) -> Step | None:
+        chosen = proposal.tolist()
+        for row in list(self._unfinished):
+            if chosen[row] == NO_TOKEN:
+                raise not_finite()
+            completion = self.completions[row]
+            completion.append(chosen[row])
+            if len(completion) == self.budgets[row] or self.rules.ends(completion):
+                self._unfinished.remove(row)
+        # An idle row is fed what it draws, even NO_TOKEN.
+        return Step(proposal.clamp(min=0)[:, None]) if self._unfinished else None

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from snakelm.config import ModelConfig
+from snakelm.models.prompting import Prompting
 
 if TYPE_CHECKING:
+    from snakelm.data.tokenizer import AnyTokenizer
     from snakelm.kernels.attention import AttentionKind
     from snakelm.models.layers import Stage
 
@@ -98,6 +100,9 @@ class Architecture(ABC):
     def example(self, sample: np.ndarray, seed: Sequence[int]) -> Example:
         """The task for `seq_length + 1` tokens of text. By default, to predict each next one."""
         return {"tokens": sample[:-1], "labels": sample[1:]}
+
+    def prompting(self, tokenizer: "AnyTokenizer | None") -> Prompting:
+        return Prompting(self.vocab_size, tokenizer)
 
     @cached_property
     def weights(self) -> dict[str, Weight]:

@@ -51,6 +51,11 @@ class InferenceMetrics(BaseModel):
     device_name: str
     dtype: Precision
     tensor: int
+    pipeline: int = 1
+    quantize: str | None = None
+    decode_bytes_per_second: float | None = None
+    bandwidth_share: float | None = None
+    bandwidth_basis: str | None = None
 
 
 class Metrics(BaseModel):

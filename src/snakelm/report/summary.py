@@ -27,7 +27,7 @@ def summarise(folder: RunFolder) -> str:
         rows.append(("", wording.learning_verdict(train)))
     if folder.generation.exists():
         samples = Generated.read(folder.generation).samples
-        rows += [("Sample", _one_line(s.prompt + s.completion)) for s in samples[:1]]
+        rows += [("Sample", _one_line(s.text)) for s in samples[:1]]
     rows += zip(("MFU", "", "", ""), _mfu_lines(metrics), strict=False)
     rows += [("Report", str(folder.report)), ("MLflow", _where_mlflow_is())]
     return "\n".join([f"Run {metrics.run}", *(f"  {label:8}{text}" for label, text in rows)])

@@ -2,19 +2,29 @@
 
 from functools import partial
 
-from snakelm.config import RunConfig, RunFolder
+from snakelm.config import InferenceConfig, RunConfig, RunFolder
 from snakelm.console import say
 from snakelm.data.store import DataStore
+from snakelm.files import write_text
 from snakelm.infer.generate import describe_speed, generate
+from snakelm.infer.id_files import write_out
+from snakelm.infer.streaming import SEPARATOR
 from snakelm.launch.ranks import current_rank
 from snakelm.tracking.events import log_step
 
+# The job's size and the GEMM profile follow from these, so a glm_config.ini cannot change them.
+_ALWAYS_THE_RUNS = {"tensor", "pipeline", "dtype"}
+_FIGURES = {"prefill_ms", "decode_tokens_per_second", "bandwidth_share"}
+
 
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
+    # The resolved run file spells out every default, and those should yield to a glm_config.ini.
+    chosen = run.inference.model_dump(exclude_defaults=True)
+    settings = InferenceConfig(**chosen | run.inference.model_dump(include=_ALWAYS_THE_RUNS))
     job = partial(
         generate,
         folder.model,
-        run.inference,
+        settings,
         gemm_profile=folder.gemm_profile,
         device=run.train.device,
         shared_folder=folder.root,
@@ -24,9 +34,10 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
         return
     with log_step(folder.events("inference"), tags=run.inference.model_dump()) as log:
         generated = job()
+        texts = SEPARATOR.join(sample.text for sample in generated.samples)
+        write_out(folder.generation.with_name("out"), generated.samples)
+        write_text(folder.generation.with_name("text.txt"), texts + "\n")
         generated.write(folder.generation)
-        log.metrics["prefill_ms"] = generated.prefill_ms
+        log.metrics.update(generated.model_dump(include=_FIGURES, exclude_none=True))
         log.metrics["new_tokens"] = sum(len(sample.completion_ids) for sample in generated.samples)
-        if generated.decode_tokens_per_second is not None:
-            log.metrics["decode_tokens_per_second"] = generated.decode_tokens_per_second
     say(describe_speed(generated))

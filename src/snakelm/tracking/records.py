@@ -1,10 +1,10 @@
 """The versioned JSON files that one step leaves for later ones."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import orjson
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from snakelm.config import Precision
 from snakelm.errors import UserError
@@ -51,40 +51,78 @@ class Trained(Record):
 
 class GeneratedText(BaseModel):
     prompt: str
-    completion: str
-    prompt_ids: list[int]
+    completion: str  # the generated parts of `text`
+    prompt_ids: list[int]  # with any markers that the model needs
     completion_ids: list[int]
+    text: str = ""  # the prompt continued, or with its blanks filled
+    spans: list[tuple[str, bool]] = []  # `text` in pieces, each with whether it was generated
+
+    @model_validator(mode="after")
+    def _fill_in_the_text(self) -> "GeneratedText":
+        self.spans = self.spans or [(self.prompt, False), (self.completion, True)]
+        self.text = "".join(piece for piece, _ in self.spans)
+        return self
 
 
 class Generated(Record):
     """generation/generation.json."""
 
     samples: list[GeneratedText]
-    prefill_ms: float
+    prefill_ms: float  # until a batch's first token; the mean, if there were several
     decode_tokens_per_second: float | None  # of all prompts together; None after a single token
     device_name: str
     dtype: Precision
     tensor: int
     gemm_methods: dict[str, str]  # what ran for each product
+    pipeline: int = 1
+    quantize: str | None = None
+    decode_bytes_per_second: float | None = None  # of weights and cache, on all ranks together
+    bandwidth_share: float | None = None
+    bandwidth_basis: str | None = None  # what that is a share of
 
 
 class GemmTiming(BaseModel):
     """One [m, k] x [k, n] product, as one tensor-parallel rank computes it."""
 
     name: str
+    count: int = 1  # of such products in one call: attention has one for each head
     m: int
     k: int
     n: int
     milliseconds: dict[str, float]  # by method
     winner: str
+    extrapolated: list[str] = []  # the methods whose time is scaled up from a slice
+    tuned: list[str] = []  # TunableOp's results for this shape, as lines of its file
 
 
 class GemmProfile(Record):
-    """gemm/profile.json."""
+    """gemm/profile.json, and what `snakelm gemm` writes beside its gemm_config.in."""
+
+    CONFIG_FILE: ClassVar[str] = "gemm_config.in"
 
     device_name: str
     torch_version: str
+    libraries: dict[str, str] = {}  # the versions of BLAS, CUDA or HIP, and the like
     dtype: Precision
     products: list[GemmTiming]
     ceiling_flops: dict[Precision, float]  # of one accelerator, or of all of a host's CPU cores
     memory_bytes_per_second: float
+
+    @staticmethod
+    def beside(config: Path) -> Path:
+        return config.with_suffix(".profile.json")
+
+    @classmethod
+    def read(cls, path: Path) -> "GemmProfile":
+        """A gemm_config.in names no device or library, so it stands for the profile beside it."""
+        if path.is_file() and path.read_bytes().startswith(b"batch_size,"):
+            beside = [cls.beside(path)]
+            if path.name == cls.CONFIG_FILE:
+                beside.append(path.with_name("profile.json"))  # as in a run's folder
+            if not any(each.exists() for each in beside):
+                raise UserError(
+                    f"{path} does not say what it was measured on, and there is no "
+                    f"{beside[0].name} beside it. Make both with `snakelm gemm`."
+                )
+            path = next(each for each in beside if each.exists())
+        return super().read(path)

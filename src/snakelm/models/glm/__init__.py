@@ -10,8 +10,10 @@ from snakelm.config import ModelConfig
 from snakelm.models.architecture import Architecture, Example, Fused, Weight
 from snakelm.models.glm.infilling import infilling_example
 from snakelm.models.glm.markers import ICETK_IDS, ICETK_ROWS, Markers, markers_for
+from snakelm.models.glm.prompting import BlankFilling
 
 if TYPE_CHECKING:
+    from snakelm.data.tokenizer import AnyTokenizer
     from snakelm.kernels.attention import AttentionKind
     from snakelm.models.layers import Stage
 
@@ -34,6 +36,9 @@ class GLMArchitecture(Architecture):
     def example(self, sample: np.ndarray, seed: Sequence[int]) -> Example:
         random = np.random.default_rng(seed)
         return infilling_example(sample, self.config.seq_length, self.markers, random)
+
+    def prompting(self, tokenizer: "AnyTokenizer | None") -> BlankFilling:
+        return BlankFilling(self.vocab_size, tokenizer, self.markers)
 
     def declare_weights(self) -> dict[str, Weight]:
         config = self.config

@@ -1,0 +1,88 @@
+"""Everything that a generation needs, read and checked before any rank starts. Imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from snakelm.checkpoint.detect import FoundModel, find_model
+from snakelm.config import InferenceConfig, ModelConfig
+from snakelm.data.icetk import IceTokenizer
+from snakelm.data.tokenizer import AnyTokenizer, Tokenizer, load_tokenizer
+from snakelm.errors import UserError
+from snakelm.infer.glm_config import GlmConfig
+from snakelm.infer.prompts import Prompt, check_ids, check_lengths, gather_prompts, room_warnings
+from snakelm.infer.rules import Rules
+from snakelm.models import architecture_of
+from snakelm.models.prompting import Prompting
+
+
+@dataclass(frozen=True)
+class Request:
+    found: FoundModel
+    settings: InferenceConfig  # with a glm_config.ini's values filled in
+    prompts: list[Prompt]
+    rules: Rules
+    warnings: list[str]
+
+
+def make_request(
+    model: str | Path | None,
+    settings: InferenceConfig,
+    start_ids: Sequence[Sequence[int]] | None = None,
+    tokenizer: Path | None = None,
+    heads: int | None = None,
+) -> Request:
+    ini = GlmConfig(Path(settings.glm_config)) if settings.glm_config else None
+    if ini:
+        model, heads = model or ini.model_folder, heads or ini.heads
+    if model is None:
+        raise UserError("name a model, or a glm_config.ini that has a model_dir")
+    found = find_model(model, assumed={"heads": heads} if heads else {})
+    config = found.read_config()
+    prompting = prompting_of(found, config, tokenizer)
+    warnings = []
+    if ini:
+        settings = ini.fill_in(settings, prompting)
+        warnings += ini.warnings(config, prompting)
+    _check_layout(config, settings)
+    if settings.end_id is not None:
+        check_ids([settings.end_id], prompting.vocab_size, "end_id")
+        prompting.end_ids.add(settings.end_id)
+    prompts = gather_prompts(settings, prompting, start_ids)
+    check_lengths(prompts, config.seq_length)
+    warnings += room_warnings(prompts, config.seq_length, settings.max_new_tokens)
+    return Request(found, settings, prompts, Rules.of(settings, prompting), warnings)
+
+
+def prompting_of(found: FoundModel, config: ModelConfig, tokenizer: Path | None) -> Prompting:
+    """With the tokenizer at that path, or else with the model's own, if it has one."""
+    architecture = architecture_of(config)
+    if tokenizer is None:
+        return architecture.prompting(found.load_tokenizer())
+    named = open_tokenizer(tokenizer)
+    assert config.vocab_size is not None
+    if (needed := architecture.vocab_size_for(named.vocab_size)) > config.vocab_size:
+        raise UserError(
+            f"{tokenizer} needs a vocabulary of {needed}, and {found.folder} has "
+            f"{config.vocab_size}. Name the tokenizer that the model was trained with."
+        )
+    return architecture.prompting(named)
+
+
+def open_tokenizer(path: Path) -> AnyTokenizer:
+    """`path` is icetk's ice_text.model, a tokenizer.json, or a folder with a tokenizer."""
+    if path.is_dir():
+        return load_tokenizer(path)
+    if path.name == "tokenizer.json" and path.exists():  # its end token is named beside it
+        return Tokenizer.load(path.parent)
+    return Tokenizer.from_json(path) if path.suffix == ".json" else IceTokenizer(path)
+
+
+def _check_layout(config: ModelConfig, settings: InferenceConfig) -> None:
+    if problem := config.tensor_parallel_problem(settings.tensor, "--tp"):
+        raise UserError(problem)
+    if settings.pipeline > config.layers:
+        raise UserError(
+            f"the model's {config.layers} layers cannot fill {settings.pipeline} pipeline stages. "
+            "Lower --pp."
+        )

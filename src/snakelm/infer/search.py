@@ -1,0 +1,73 @@
+"""What sampling and beam search share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snakelm.config import InferenceConfig
+from snakelm.errors import UserError
+from snakelm.infer.rules import Rules
+
+
+class Step(NamedTuple):
+    """What to feed next. Both are [batch, beams]."""
+
+    tokens: Tensor
+    parents: Tensor | None = None  # the beam that each token continues
+
+
+class Search(ABC):
+    """The choice of tokens for one batch.
+
+    The last pipeline stage makes a proposal, and all ranks are sent the same one to accept. So
+    they agree on every token and on when to stop, whatever their rounding.
+    """
+
+    def __init__(
+        self,
+        prefixes: Sequence[list[int]],
+        budgets: Sequence[int],  # the most tokens for each
+        settings: InferenceConfig,
+        rules: Rules,
+        device: torch.device,
+    ) -> None:
+        self.prefixes, self.budgets = prefixes, budgets
+        self.settings, self.rules, self.device = settings, rules, device
+        # What is settled so far, with the end token if there was one.
+        self.completions: list[list[int]] = [[] for _ in prefixes]
+        self._never = torch.tensor(sorted(rules.never), dtype=torch.long, device=device)
+
+    @abstractmethod
+    def propose(self, logits: Tensor) -> Tensor:
+        """`logits` are [batch, beams, vocabulary], with a single beam for the first token."""
+
+    @abstractmethod
+    def empty_proposal(self) -> Tensor:
+        """Room to receive one."""
+
+    @abstractmethod
+    def accept(self, proposal: Tensor) -> Step | None:
+        """None when all sequences have ended."""
+
+    def restrain(self, scores: Tensor, sequences: Sequence[list[int]]) -> Tensor:
+        """Apply the repetition penalty and the rules, in place. Each sequence has a row."""
+        if (penalty := self.settings.repetition_penalty) != 1:
+            longest = max(map(len, sequences))
+            padded = [ids + ids[:1] * (longest - len(ids)) for ids in sequences]
+            seen = torch.tensor(padded, device=self.device)
+            before = scores.gather(1, seen)
+            scores.scatter_(1, seen, torch.where(before < 0, before * penalty, before / penalty))
+        for row, sequence in enumerate(sequences):
+            if ruled_out := list(self.rules.ruled_out_after(sequence)):
+                scores[row, ruled_out] = -torch.inf
+        return scores.index_fill_(1, self._never, -torch.inf)
+
+
+def not_finite() -> UserError:
+    return UserError(
+        "the model's logits are not finite. If it overflows in fp16, generate in bf16 or fp32. "
+        "Otherwise its weights have diverged: use an earlier checkpoint."
+    )

@@ -1,0 +1,36 @@
+"""Text as it is generated. Imports no torch."""
+
+from collections.abc import Callable, Sequence
+
+from snakelm.models.prompting import Prompting
+
+SEPARATOR = "\n\n"  # between the texts of two prompts
+
+
+class Streamer:
+    """Writes the texts in order. The rest of a batch follows when the first has ended."""
+
+    def __init__(
+        self, prompts: Sequence[list[int]], prompting: Prompting, write: Callable[[str], None]
+    ) -> None:
+        self._prompts, self._prompting, self._write = prompts, prompting, write
+        self._row = self._written = 0
+
+    def __call__(self, completions: Sequence[list[int]], finished: Sequence[bool]) -> None:
+        while (row := self._row) < len(self._prompts):
+            runs = self._prompting.arrange(self._prompts[row], completions[row], finished[row])
+            text = self._prompting.decode([token for run in runs for token in run.ids])
+            if not finished[row]:
+                text = text.rstrip("\ufffd")  # the next token may complete a character
+            elif row + 1 < len(self._prompts):
+                text += SEPARATOR
+            if news := text[self._written :]:
+                self._write(news)
+                self._written = len(text)
+            if not finished[row]:
+                return
+            self._row, self._written = row + 1, 0
+
+
+def print_now(text: str) -> None:
+    print(text, end="", flush=True)
