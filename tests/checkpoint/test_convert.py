@@ -175,7 +175,7 @@ def test_a_pickle_may_hold_only_tensors(theirs, tmp_path):
 
 
 def test_what_is_no_model_or_no_format_is_refused(native, tmp_path, monkeypatch):
-    assert_refused(native, "--to megatron.*hf or native", to="megatron")
+    assert_refused(native, "--to gguf.*hf, native, megatron, sat or ft", to="gguf")
     assert_refused(native / "manifest.json", "is a file")
     (tmp_path / "results").mkdir()
     assert_refused(tmp_path / "results", "holds no model")

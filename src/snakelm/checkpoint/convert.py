@@ -1,20 +1,42 @@
 """Conversion: any format is read as the sharding table describes it, and written as any other."""
 
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from snakelm import __version__
+from snakelm.checkpoint.containers.plain import Container
+from snakelm.checkpoint.containers.safetensors import SHARD_BYTES
 from snakelm.checkpoint.detect import find_model
-from snakelm.checkpoint.formats.huggingface.writer import write_huggingface
-from snakelm.checkpoint.manifest import MANIFEST, Manifest, describe_file
-from snakelm.checkpoint.native import write_pieces
-from snakelm.checkpoint.shards import SHARD_BYTES, in_shards
-from snakelm.console import warn
+from snakelm.checkpoint.export import Export
+from snakelm.checkpoint.formats.base import Layout, Writer
+from snakelm.checkpoint.formats.fastertransformer import FasterTransformerWriter
+from snakelm.checkpoint.formats.huggingface.model import HuggingFaceWriter
+from snakelm.checkpoint.formats.megatron.model import MegatronWriter
+from snakelm.checkpoint.formats.native import NativeWriter
+from snakelm.checkpoint.formats.sat import SatWriter
+from snakelm.checkpoint.parts import Quantization
+from snakelm.checkpoint.staging import Journal, staged
+from snakelm.checkpoint.writing import bytes_in, check_result, write_files
+from snakelm.config import ModelConfig
+from snakelm.console import say, warn
 from snakelm.data.tokenizer import AnyTokenizer, load_tokenizer
 from snakelm.errors import UserError
-from snakelm.files import atomic_folder
-from snakelm.models.weights import WeightSource
+from snakelm.kernels.quantized import BITS
+from snakelm.models.weights import StoredModel, WeightSource
+
+WRITERS: dict[str, type[Writer]] = {
+    "hf": HuggingFaceWriter,
+    "native": NativeWriter,
+    "megatron": MegatronWriter,
+    "sat": SatWriter,
+    "ft": FasterTransformerWriter,
+}
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -22,28 +44,7 @@ class Converted:
     source: Path  # the folder that was read
     tensors: int
     bytes: int
-
-
-def write_native(
-    source: WeightSource, tokenizer: AnyTokenizer | None, folder: Path, shard_bytes: int
-) -> None:
-    """A checkpoint of weights alone."""
-    table = source.architecture.weights
-    tensors = ((name, source.read(name, weight.whole)) for name, weight in table.items())
-    files = {}
-    for number, shard in enumerate(in_shards(tensors, shard_bytes)):
-        path = folder / f"model-{number:05d}.safetensors"
-        files[path.name] = write_pieces(path, {n: (table[n].whole, shard[n]) for n in shard})
-    if tokenizer:
-        tokenizer.save(folder)
-        files |= {name: describe_file(folder / name) for name in tokenizer.files}
-    Manifest(model=source.architecture.config, files=files).write(folder / MANIFEST)
-
-
-_WRITERS: dict[str, Callable[[WeightSource, AnyTokenizer | None, Path, int], None]] = {
-    "hf": write_huggingface,
-    "native": write_native,
-}
+    resumed_bytes: int  # that an earlier attempt had written
 
 
 def convert(
@@ -51,25 +52,121 @@ def convert(
     destination: Path,
     to: str,
     *,
+    tp: int = 1,
+    pp: int = 1,
+    quantize: Quantization | None = None,
+    dtype: str | None = None,
     replace: bool = False,
     assumed: Mapping[str, Any] = {},
     tokenizer: Path | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> Converted:
-    """Write the model that `find_model` finds. Only with `replace` may `destination` be in use."""
-    if to not in _WRITERS:
-        raise UserError(f"--to {to}: snakelm does not write that. Choose {' or '.join(_WRITERS)}.")
+    """Write the model that `find_model` finds. Only with `replace` may `destination` be in use.
+
+    `tokenizer` is a folder whose tokenizer takes the place of the source's.
+    """
+    _check_choice("--to", to, WRITERS)
+    _check_choice("--quantize", quantize, BITS)
+    _check_choice("--dtype", dtype, _DTYPES)
     vacant = not destination.exists() or (destination.is_dir() and not any(destination.iterdir()))
     if not (vacant or replace):
         raise UserError(f"{destination} already exists. Give a new or empty folder.")
+    vocabulary = load_tokenizer(tokenizer) if tokenizer else None
+    known = {"vocab_size": vocabulary.vocab_size} if vocabulary else {}
+    model = find_model(source, known | {k: v for k, v in assumed.items() if v is not None})
+    old, new = model.folder.resolve(), destination.resolve()
+    if old.is_relative_to(new) or new.is_relative_to(old):
+        raise UserError(f"{destination} would change the source, {old}. Give a folder beside it.")
 
-    model = find_model(source, assumed)
+    layout = Layout(tp, pp, shard_bytes)
+    _check_fit(to, model.read_config(), layout, quantize)
     checkpoint = model.open()
-    checkpoint.check_weights()
-    vocabulary = load_tokenizer(tokenizer) if tokenizer else model.load_tokenizer()
-    if vocabulary is None:
+    export = _export_of(checkpoint, WRITERS[to], quantize, dtype)
+    writer = WRITERS[to](export, layout)
+    files = writer.files()
+    if not (vocabulary := vocabulary or model.load_tokenizer()):
         warn(f"{model.folder} has no tokenizer, so {destination} gets none")
-    with atomic_folder(destination.resolve()) as scratch:
-        _WRITERS[to](checkpoint, vocabulary, scratch, shard_bytes)
-        written = sum(path.stat().st_size for path in scratch.iterdir())
-    return Converted(model.folder, len(checkpoint.architecture.weights), written)
+    checkpoint.check_weights()
+
+    try:
+        with staged(new, _fingerprint(old, export, files), bytes_in(files)) as (folder, journal):
+            if journal.crcs:
+                say(f"going on with an earlier conversion to {destination}")
+            resumed = write_files(export, files, folder, journal)
+            writer.describe(folder, files, vocabulary)
+            check_result(export, files, find_model(folder).open())
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    except OSError as error:
+        raise UserError(
+            f"cannot convert to {destination}: {error}. Mend that, and run the same again to go on."
+        ) from None
+    return Converted(model.folder, len(checkpoint.architecture.weights), size, resumed)
+
+
+def write_native(
+    source: WeightSource, tokenizer: AnyTokenizer | None, folder: Path, shard_bytes: int
+) -> None:
+    """Store weights that come from elsewhere than files, as they are, in a folder that exists."""
+    export = Export(source)
+    writer = NativeWriter(export, Layout(shard_bytes=shard_bytes))
+    files = writer.files()
+    write_files(export, files, folder, Journal())
+    writer.describe(folder, files, tokenizer)
+
+
+def _check_choice(flag: str, value: str | None, choices: Mapping[str, Any]) -> None:
+    if value is not None and value not in choices:
+        raise UserError(f"{flag} {value}: snakelm does not write that. Choose {_either(choices)}.")
+
+
+def _check_fit(to: str, config: ModelConfig, layout: Layout, quantize: Quantization | None) -> None:
+    writer = WRITERS[to]
+    able = {name: other for name, other in WRITERS.items() if other.holds(config.family)}
+    if to not in able:
+        raise UserError(
+            f"{writer.title} cannot hold a {config.family} model. Use --to {_either(able)}."
+        )
+    for flag, asked, ability in (
+        ("--tp", layout.tensor != 1, "tensor_parallel"),
+        ("--pp", layout.pipeline != 1, "pipeline_parallel"),
+        ("--quantize", quantize, "quantized"),
+    ):
+        if asked and ability not in writer.abilities:
+            others = [name for name, other in able.items() if ability in other.abilities]
+            raise UserError(
+                f"{writer.title} has no form for {flag}. Leave it out, or use --to "
+                f"{_either(others)}."
+            )
+    if layout.tensor < 1 or not 1 <= layout.pipeline <= config.layers:
+        raise UserError(f"--tp must be at least 1, and --pp from 1 to the {config.layers} layers.")
+    if problem := config.tensor_parallel_problem(layout.tensor, "--tp"):
+        raise UserError(problem)
+
+
+def _export_of(
+    source: StoredModel, writer: type[Writer], quantize: Quantization | None, dtype: str | None
+) -> Export:
+    quantization = quantize or source.quantization
+    if quantization and "quantized" not in writer.abilities:
+        say(f"{writer.title} has no form for {quantization}, so the weights are expanded")
+        quantization = None
+    elif source.quantization not in (None, quantization):
+        warn(f"{source.quantization} weights are quantised a second time. Prefer the originals.")
+    if writer.dtype and not dtype:
+        dtype, stored = writer.dtype, source.read("tokens.weight", (range(1), range(1))).dtype
+        if stored != _DTYPES[dtype]:
+            warn(f"the weights are rounded to {dtype}, the only dtype that {writer.title} loads")
+    return Export(source, _DTYPES[dtype] if dtype else None, quantization, bool(quantize))
+
+
+def _fingerprint(source: Path, export: Export, files: Sequence[Container]) -> str:
+    """Of everything that decides the bytes written."""
+    found = ((path, path.stat()) for path in sorted(source.rglob("*")) if path.is_file())
+    stamps = [(path, status.st_size, status.st_mtime_ns) for path, status in found]
+    plan = (export.architecture.config, export.dtype, [file.parts for file in files])
+    return hashlib.sha256(repr((__version__, stamps, plan)).encode()).hexdigest()
+
+
+def _either(names: Sequence[str] | Mapping[str, Any]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} or {last}" if others else last

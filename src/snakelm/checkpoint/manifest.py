@@ -7,11 +7,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from snakelm.checkpoint.parts import Quantization
 from snakelm.config import ModelConfig
 from snakelm.files import sha256_of
 from snakelm.tracking.records import Record
 
 MANIFEST = "manifest.json"
+INTEGERS, SCALES = "/integers", "/scales"  # follow the name of a quantised weight
 
 
 class StoredFile(BaseModel):
@@ -43,6 +45,7 @@ class Manifest(Record):
     model: ModelConfig
     files: dict[str, StoredFile]
     state: TrainingState | None = None  # None for weights alone
+    quantization: Quantization | None = None
 
 
 def describe_file(path: Path, starts: dict[str, list[int]] | None = None) -> StoredFile:

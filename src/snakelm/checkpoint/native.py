@@ -7,72 +7,68 @@ import shutil
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from snakelm.checkpoint.containers.safetensors import read_safetensors
 from snakelm.checkpoint.manifest import (
+    INTEGERS,
     MANIFEST,
+    SCALES,
     Manifest,
     StoredFile,
     describe_file,
     find_damage,
 )
+from snakelm.checkpoint.parts import Array, Part, Place
+from snakelm.checkpoint.reading import Checkpoint
 from snakelm.data.tokenizer import tokenizer_files
 from snakelm.errors import UserError
 from snakelm.files import flush_to_disk
 from snakelm.models import Box, architecture_of
-from snakelm.models.architecture import overlap, slices_within
 
 # A part of a tensor, and where in the whole one it belongs.
 Piece = tuple[Box, Tensor]
 
 
-class NativeCheckpoint:
+class NativeCheckpoint(Checkpoint):
     """Reads weights by name, and optimiser state as `NAME/exp_avg` and `NAME/exp_avg_sq`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.manifest = Manifest.read(folder / MANIFEST)
-        self.architecture = architecture_of(self.manifest.model)
-        self._opened: dict[str, Any] = {}
-        self._pieces: dict[str, list[tuple[str, list[int]]]] = defaultdict(list)
-        for file, stored in self.manifest.files.items():
-            for name, start in stored.starts.items():
-                self._pieces[name].append((file, start))
-
-    quantization = None
-
-    def read_quantized(self, name: str, box: Box) -> None:
-        return None
+        self.manifest = manifest = Manifest.read(folder / MANIFEST)
+        super().__init__(folder, architecture_of(manifest.model), (), manifest.quantization)
+        self._headers: dict[str, dict[str, Array]] = {}  # of the files that were needed so far
+        self._starts: dict[str, list[tuple[str, list[int]]]] = defaultdict(list)
+        for file, stored in manifest.files.items():
+            for key, start in stored.starts.items():
+                self._starts[key.removesuffix(INTEGERS)].append((file, start))
 
     def check_weights(self, rank: int = 0, ranks: int = 1) -> None:
-        """Hold everything but the optimiser's files against its checksum."""
+        """Hold this rank's share of the files against their checksums, but not the optimiser's."""
         files = [f for f in self.manifest.files.items() if not f[0].startswith("optimizer-")]
+        files.sort(key=lambda file: -file[1].bytes)  # dealt out in this order, shares are even
         if damage := find_damage(self.folder, files[rank::ranks]):
-            raise UserError(f"{damage}. Use an earlier checkpoint.")
+            remedy = "Use an earlier checkpoint" if self.manifest.state else "Convert it again"
+            raise UserError(f"{damage}. {remedy}.")
 
-    def read(self, name: str, box: Box) -> Tensor:
-        shape = [len(indices) for indices in box]
-        values, filled = torch.empty(shape), 0
-        for file, start in self._pieces[name]:
-            if any(first >= indices.stop for first, indices in zip(start, box, strict=True)):
-                continue
-            if file not in self._opened:
-                self._opened[file] = safe_open(self.folder / file, "pt")
-            stored = self._opened[file].get_slice(name)
-            held = tuple(range(a, a + n) for a, n in zip(start, stored.get_shape(), strict=True))
-            if all(common := overlap(box, held)):
-                part = stored[slices_within(held, common)]
-                values = values.to(part.dtype)
-                values[slices_within(box, common)] = part
-                filled += part.numel()
-        if filled != values.numel():
-            raise UserError(f"{self.folder} lacks part of {name}. Use an earlier checkpoint.")
-        return values
+    def parts_of(self, name: str) -> list[Part]:
+        if not self._starts[name]:
+            raise UserError(f"{self.folder} lacks {name}. Use an earlier checkpoint.")
+        return [self._part(name, file, start) for file, start in self._starts[name]]
+
+    def _part(self, name: str, file: str, start: list[int]) -> Part:
+        if file not in self._headers:
+            self._headers[file] = read_safetensors(self.folder / file)
+        arrays = self._headers[file]
+        scales = arrays.get(name + SCALES)
+        values = arrays[name + INTEGERS if scales else name]
+        shape = list(values.shape)
+        if scales and self.quantization == "int4":
+            shape[1] *= 2
+        box = tuple(range(first, first + size) for first, size in zip(start, shape, strict=True))
+        return Part(Place(name, box), values, scales)
 
 
 def write_pieces(path: Path, pieces: Mapping[str, Piece]) -> StoredFile:

@@ -1,21 +1,46 @@
 """`snakelm convert`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-MODEL_HELP = "A run, its checkpoints/, one checkpoint, a Hugging Face folder or a hub name."
+MODEL_HELP = (
+    "A run, a checkpoint of ours, a Hugging Face, Megatron, SAT or FasterTransformer folder, or "
+    "a hub name."
+)
 
 
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help=MODEL_HELP)],
     destination: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
-    to: Annotated[str, typer.Option(metavar="hf|native", help="The format to write.")],
+    to: Annotated[
+        str, typer.Option(metavar="hf|native|megatron|sat|ft", help="The format to write.")
+    ],
+    tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel ranks to write for.")] = 1,
+    pp: Annotated[int, typer.Option(min=1, help="Pipeline stages to write for.")] = 1,
+    heads: Annotated[
+        int | None, typer.Option(min=1, help="Attention heads, if SRC does not record them.")
+    ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="int8|int4", help="Quantise the layers' linear weights.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="fp16|bf16|fp32", help="Round or widen the weights.")
+    ] = None,
+    tokenizer: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="A tokenizer to use instead of SRC's.")
+    ] = None,
 ) -> None:
-    """Convert a model, with its tokenizer, to another format."""
+    """Convert a model, with its tokenizer, to another format or layout. Run it again to resume."""
     from snakelm.checkpoint.convert import convert as convert_model
+    from snakelm.checkpoint.detect import find_model
     from snakelm.console import say
+    from snakelm.errors import UserError
 
-    converted = convert_model(source, destination, to)
-    say(f"converted {converted.source} to {destination} ({converted.bytes / 1e6:,.1f} MB)")
+    assumed = {"heads": heads}
+    if heads and (recorded := find_model(source, assumed).read_config().heads) != heads:
+        raise UserError(f"{source} records {recorded} heads, not {heads}. Leave out --heads.")
+    options: dict[str, Any] = {"tp": tp, "pp": pp, "quantize": quantize, "dtype": dtype}
+    done = convert_model(source, destination, to, assumed=assumed, tokenizer=tokenizer, **options)
+    say(f"converted {done.source} to {destination} ({done.bytes / 1e6:,.1f} MB)")

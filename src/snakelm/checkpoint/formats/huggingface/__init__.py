@@ -1,1 +1,1 @@
-"""Hugging Face folders, without transformers. Only `reader` and `writer` import torch."""
+"""Hugging Face folders, without transformers."""

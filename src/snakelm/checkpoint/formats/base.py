@@ -1,0 +1,84 @@
+"""What a format provides: a FoundModel to read it, and a Writer. Neither imports torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from snakelm.checkpoint.containers.plain import Container
+from snakelm.checkpoint.containers.safetensors import SHARD_BYTES
+from snakelm.config import ModelConfig, RunFolder
+from snakelm.data.tokenizer import AnyTokenizer, has_tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from snakelm.checkpoint.export import Export
+    from snakelm.models.weights import StoredModel
+
+
+class FoundModel(ABC):
+    """A folder in one of the formats. It is cheap to make, and to send to ranks."""
+
+    marker: ClassVar[str]  # the file that tells this format from the others
+    nested: ClassVar[bool] = False  # whether the weights lie one folder below the model's own
+
+    def __init__(self, folder: Path, assumed: Mapping[str, Any] = {}) -> None:
+        self.folder = folder  # of the weights
+        self.assumed = {key: value for key, value in assumed.items() if value is not None}
+
+    @classmethod
+    def locate(cls, folder: Path) -> list[Path]:
+        """The folders of weights in this format that `folder` stands for."""
+        return [folder] if (folder / cls.marker).is_file() else []
+
+    @abstractmethod
+    def read_config(self) -> ModelConfig: ...
+
+    @abstractmethod
+    def open(self) -> "StoredModel":
+        """Refuses files that are missing, cut off or of other shapes than the model needs."""
+
+    def load_tokenizer(self) -> AnyTokenizer | None:
+        folders = (self.folder, self.folder.resolve().parent) if self.nested else (self.folder,)
+        return next(map(load_tokenizer, filter(has_tokenizer, folders)), None)
+
+    @property
+    def run_folder(self) -> RunFolder | None:
+        """The run whose export or checkpoint this is."""
+        folder = self.folder.resolve().parent if self.nested else self.folder.resolve()
+        if (run := RunFolder(folder.parent)).model == folder:
+            return run
+        run = RunFolder(folder.parent.parent)
+        return run if run.checkpoints == folder.parent else None
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int = 1
+    pipeline: int = 1
+    shard_bytes: int = SHARD_BYTES  # where a format leaves the size of its files to us
+
+
+class Writer(ABC):
+    title: ClassVar[str]
+    families: ClassVar[Collection[str] | None] = None  # that it can hold; None for all
+    abilities: ClassVar[Collection[str]] = ()  # of tensor_parallel, pipeline_parallel, quantized
+    dtype: ClassVar[str | None] = None  # if its program loads only one
+
+    def __init__(self, export: "Export", layout: Layout) -> None:
+        self.export, self.layout = export, layout
+        self.architecture, self.config = export.architecture, export.architecture.config
+
+    @classmethod
+    def holds(cls, family: str) -> bool:
+        return cls.families is None or family in cls.families
+
+    @abstractmethod
+    def files(self) -> Sequence[Container]:
+        """Where each part of each weight goes. Nothing is written yet."""
+
+    @abstractmethod
+    def describe(
+        self, folder: Path, files: Sequence[Container], tokenizer: AnyTokenizer | None
+    ) -> None:
+        """Add the small files, once `files` are whole."""

@@ -1,0 +1,106 @@
+"""Reading and writing the folders of transformers' `from_pretrained`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from snakelm.checkpoint.containers.pickled import PickledFile
+from snakelm.checkpoint.containers.plain import Container
+from snakelm.checkpoint.containers.safetensors import SafetensorsFile, in_shards, read_safetensors
+from snakelm.checkpoint.formats.base import FoundModel, Writer
+from snakelm.checkpoint.formats.huggingface.config import (
+    CONFIG,
+    read_config,
+    write_config,
+    write_json,
+)
+from snakelm.checkpoint.formats.huggingface.families import FAMILIES
+from snakelm.checkpoint.formats.huggingface.files import INDEX_SUFFIX, SAFETENSORS, weight_files
+from snakelm.checkpoint.parts import Array, Part, Place, Segments, claim, refuse_leftovers
+from snakelm.config import ModelConfig
+from snakelm.data.tokenizer import AnyTokenizer
+from snakelm.errors import UserError
+from snakelm.models import Architecture, architecture_of
+
+if TYPE_CHECKING:
+    from snakelm.models.weights import StoredModel
+
+
+def _places(architecture: Architecture) -> dict[str, Place]:
+    """By their name, less the prefix. They keep no padding, and store all queries first."""
+    family, places = FAMILIES[architecture.config.family], {}
+    for name, weight in architecture.weights.items():
+        key, transposed = family.place_of(name)
+        box = (weight.whole[0][: weight.real_rows], *weight.whole[1:])
+        places[key] = Place(name, box, Segments.apart(weight), transposed)
+    return places
+
+
+class HuggingFaceModel(FoundModel):
+    marker = CONFIG
+
+    def read_config(self) -> ModelConfig:
+        return read_config(self.folder)
+
+    def open(self) -> "StoredModel":
+        from snakelm.checkpoint.reading import Checkpoint, mapped
+
+        architecture = architecture_of(self.read_config())
+        family = FAMILIES[architecture.config.family]
+        arrays = {
+            key.removeprefix(family.prefix): array
+            for path in weight_files(self.folder)
+            for key, array in _arrays_in(path).items()
+            if not key.endswith(family.buffers)
+        }
+        for copy, original in family.copies.items():
+            if second := arrays.pop(copy, None):
+                first = arrays.setdefault(original, second)
+                if not mapped(first).equal(mapped(second)):
+                    raise UserError(
+                        f"{self.folder}: {copy} differs from {original}, and snakelm implements "
+                        "only tied embeddings. Use another model."
+                    )
+        parts = [
+            Part(place, claim(arrays, key, place.stored_shape, self.folder))
+            for key, place in _places(architecture).items()
+        ]
+        refuse_leftovers(arrays, self.folder)
+        return Checkpoint(self.folder, architecture, parts)
+
+
+def _arrays_in(path: Path) -> dict[str, Array]:
+    if path.suffix == ".safetensors":
+        return read_safetensors(path)
+    file = PickledFile(path)
+    return file.arrays(file.content)
+
+
+class HuggingFaceWriter(Writer):
+    title = "Hugging Face's format"
+    families = FAMILIES
+
+    def files(self) -> Sequence[Container]:
+        prefix, places = FAMILIES[self.config.family].prefix, _places(self.architecture)
+        parts = [self.export.plain_part(place, prefix + key) for key, place in places.items()]
+        shards = in_shards(parts, self.layout.shard_bytes)
+        count = len(shards)
+        names = [f"model-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)]
+        return [
+            SafetensorsFile(Path(name if count > 1 else SAFETENSORS), shard)
+            for name, shard in zip(names, shards, strict=True)
+        ]
+
+    def describe(
+        self, folder: Path, files: Sequence[Container], tokenizer: AnyTokenizer | None
+    ) -> None:
+        arrays = [part.values for file in files for part in file.parts]
+        if len(files) > 1:
+            index = {
+                "metadata": {"total_size": sum(array.bytes for array in arrays)},
+                "weight_map": {array.key: array.file.name for array in arrays},
+            }
+            write_json(folder / (SAFETENSORS + INDEX_SUFFIX), index)
+        write_config(folder, self.config, arrays[0].dtype, tokenizer.end_id if tokenizer else None)
+        if tokenizer:
+            tokenizer.save(folder)

@@ -1,0 +1,1 @@
+"""Megatron-LM's legacy (`torch`) checkpoints of GPT-2, without Megatron."""

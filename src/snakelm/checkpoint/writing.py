@@ -1,0 +1,91 @@
+"""Filling a format's files a part at a time, and holding the result against the source."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from snakelm.checkpoint.containers.plain import Container, crc32_of
+from snakelm.checkpoint.export import Export
+from snakelm.checkpoint.parts import Array, Part
+from snakelm.checkpoint.staging import Journal
+from snakelm.data.progress import byte_progress
+from snakelm.errors import UserError
+from snakelm.kernels.quantized import Quantized
+from snakelm.models.weights import StoredModel
+
+_CHECKED_ELEMENTS = 1 << 25  # at a time
+
+
+def bytes_in(files: Iterable[Container]) -> int:
+    return sum(part.bytes for file in files for part in file.parts)
+
+
+def write_files(export: Export, files: Sequence[Container], folder: Path, journal: Journal) -> int:
+    """Return how many bytes were already there, from an earlier attempt."""
+    kept = 0
+    with byte_progress("converting", bytes_in(files)) as advance:
+        for container in files:
+            path = folder / container.path
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            with path.open("r+b") as file:
+                for part in container.parts:
+                    if all(_is_written(array, folder, journal) for array in part.arrays):
+                        kept += part.bytes
+                    else:
+                        _write_part(export, part, file, journal)
+                    advance(part.bytes)
+                arrays = (array for part in container.parts for array in part.arrays)
+                container.write_frame(file, {a.key: journal.crcs[_entry(a)] for a in arrays})
+    return kept
+
+
+def check_result(export: Export, files: Sequence[Container], result: StoredModel) -> None:
+    """`result` is the new files as any reader opens them. Each bit must be what was meant."""
+    parts = {(p.place.name, p.place.box): p for file in files for p in file.parts}
+    with byte_progress("checking", sum(part.bytes for part in parts.values())) as advance:
+        for (name, (rows, *columns)), part in parts.items():
+            rows = range(rows.start, min(rows.stop, result.architecture.weights[name].shape[0]))
+            step = max(1, _CHECKED_ELEMENTS // max(map(len, columns), default=1))
+            for block in (rows[start : start + step] for start in range(0, len(rows), step)):
+                box = (block, *columns)
+                found = result.read_quantized(name, box) or result.read(name, box)
+                if not _same(found, export.content(part, block)):
+                    raise UserError(
+                        f"{name} reads back from {part.values.file} other than it was written. "
+                        "Check the disk, and that nothing changes the source, and convert again."
+                    )
+            advance(part.bytes)
+
+
+def _write_part(export: Export, part: Part, file: BinaryIO, journal: Journal) -> None:
+    for array, blocks in zip(part.arrays, export.encode(part), strict=True):
+        file.seek(array.offset)
+        crc = 0
+        for block in blocks:
+            file.write(block)
+            crc = zlib.crc32(block, crc)
+        file.flush()
+        journal.record(_entry(array), crc)
+
+
+def _is_written(array: Array, folder: Path, journal: Journal) -> bool:
+    crc = journal.crcs.get(_entry(array))
+    return crc is not None and crc == crc32_of(folder / array.file, array.offset, array.bytes)
+
+
+def _entry(array: Array) -> str:
+    return f"{array.file}:{array.offset}"
+
+
+def _same(a: Tensor | Quantized, b: Tensor | Quantized) -> bool:
+    if isinstance(a, Quantized) and isinstance(b, Quantized):
+        return a.bits == b.bits and _same(a.values, b.values) and _same(a.scales, b.scales)
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype):
+        return False
+    bits = getattr(torch, f"int{8 * a.element_size()}")  # so that a NaN equals itself
+    return torch.equal(a.view(bits), b.view(bits))
