@@ -1,15 +1,19 @@
 import time
+from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 from infer.tiny_model import CONFIG, RandomWeights
+from torch.overrides import TorchFunctionMode
 
-from snakelm.config import InferenceConfig, RunFolder, parse_run
+from snakelm.config import InferenceConfig, ModelConfig, RunFolder, parse_run
 from snakelm.data.store import DataStore
 from snakelm.infer.generate import generate
 from snakelm.kernels.linear import available_methods
+from snakelm.models import architecture_of
 from snakelm.parallel.device import device_name
-from snakelm.perf.gemm_shapes import Product, Workload, choose_method
+from snakelm.perf.gemm_shapes import Product, Workload, choose_method, products_of
 from snakelm.steps import convert, gemm_profile, inference
 from snakelm.tracking.events import log_step, read_events
 from snakelm.tracking.records import GemmProfile, GemmTiming, Generated, Trained
@@ -57,13 +61,61 @@ def timing(winner, name="up", m=1, **milliseconds):
 
 
 def test_profile_times_each_ranks_shapes_in_every_way(folder):
-    products = GemmProfile.read(folder.gemm_profile).products
+    products = [each for each in GemmProfile.read(folder.gemm_profile).products if each.count == 1]
     assert {each.name: (each.k, each.n) for each in products} == SHAPES_AT_TP_2
     assert [each.m for each in products if each.name == "mlp.up"] == [1, 3, 4, 16, 3 * 12, 128]
     assert [each.m for each in products if each.name == "logits"] == [1, 3, 4, 16]
     for each in products:
         assert list(each.milliseconds) == METHODS
         assert each.milliseconds[each.winner] == min(each.milliseconds.values()) > 0
+        assert not each.extrapolated
+
+
+def test_the_step_leaves_a_gemm_config_for_the_runs_prompts(folder):
+    path = folder.gemm_profile.with_name("gemm_config.in")
+    lines = [line.split() for line in path.read_text().splitlines()[1:]]
+    assert [" ".join(line[:10]) for line in lines[:3] + lines[-1:]] == [
+        "3 12 4 8 0 ### 1 48 36 32",
+        "3 12 4 8 0 ### 6 12 12 8",
+        "3 12 4 8 0 ### 6 8 12 12",
+        "3 1 4 8 0 ### 1 192 3 32",
+    ]
+    assert len(lines) == 11
+    assert GemmProfile.read(path) == GemmProfile.read(folder.gemm_profile)
+
+
+@pytest.mark.slow
+def test_the_step_follows_glm_prompts_beams_and_quantisation(tmp_path):
+    config = ModelConfig(
+        family="glm", layers=2, hidden_size=32, heads=4, ffn_size=48, seq_length=40, vocab_size=300
+    )
+    folder = RunFolder(tmp_path)
+    RandomWeights(config).save(folder.model)
+    (tmp_path / "start_ids.csv").write_text("1, 2, 3, 4, 5\n6, 7\n8\n")
+    wanted = {"start_ids": str(tmp_path / "start_ids.csv"), "batch_size": 2, "beams": 3}
+    wanted |= {"tensor": 2, "pipeline": 2, "quantize": "int8"}
+    values = {"model": config.model_dump(), "data": {"prefix": "unused"}, "inference": wanted}
+    run = parse_run(values | {"train": {"device": "cpu"}})
+    gemm_profile.run_step(run, folder, DataStore(tmp_path / "data"))
+    products = GemmProfile.read(folder.gemm_profile).products
+    up = [each for each in products if each.name == "mlp.up"]
+    assert {each.n for each in up} == {2 * 48 // 2}
+    # Two prompts of three beams; five ids and the two markers that follow them.
+    assert [each.m for each in up] == [1, 4, 2 * 3, 2 * 7, 16, 128]
+    assert all(each.winner.startswith("int8-") for each in up)
+    assert all(each.winner in METHODS for each in products if each.name == "logits")
+
+
+def test_glm_130b_has_one_product_for_both_halves_of_geglu():
+    config = ModelConfig(family="glm", layers=70, hidden_size=12288, heads=96, vocab_size=150528)
+    products = products_of(architecture_of(config), 8)
+    assert {each.name: (each.k, each.n, each.bias) for each in products} == {
+        "attention.qkv": (12288, 4608, True),
+        "attention.out": (1536, 12288, False),
+        "mlp.up": (12288, 2 * 32768 // 8, True),
+        "mlp.down": (4096, 12288, False),
+        "logits": (12288, 18816, False),
+    }
 
 
 def test_ceilings_cover_training_and_inference(folder):
@@ -91,8 +143,16 @@ def test_steps_leave_their_results_and_events(folder):
         assert end["status"] == "finished" and min(end["metrics"].values()) > 0
 
 
-def generate_with(method, run, **changes):
-    """Generate from a run whose profile has one winner throughout. Also gives the operators run."""
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        self.counts = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.counts[function] += 1
+        return function(*args, **kwargs or {})
+
+
+def write_profile(method, run, **changes):
     GemmProfile(
         device_name=device_name(CPU),
         torch_version=torch.__version__,
@@ -101,10 +161,15 @@ def generate_with(method, run, **changes):
         ceiling_flops={},
         memory_bytes_per_second=1.0,
     ).model_copy(update=changes).write(RunFolder(run).gemm_profile)
-    settings = InferenceConfig(prompts=["one", "another"], max_new_tokens=6)
-    with torch.profiler.profile() as trace:
+
+
+def generate_with(method, run, quantize=None):
+    """Generate from a run whose profile has one winner throughout. Also gives the operators run."""
+    write_profile(method, run)
+    settings = InferenceConfig(prompts=["one", "another"], max_new_tokens=6, quantize=quantize)
+    with Calls() as calls:
         generated = generate(run, settings, device="cpu")
-    return generated, {each.key: each.count for each in trace.key_averages()}
+    return generated, calls.counts
 
 
 @pytest.fixture
@@ -119,18 +184,36 @@ def test_the_profile_decides_what_runs(run, method):
     generated, calls = generate_with(method, run)
     assert generated.gemm_methods == dict.fromkeys(SHAPES_AT_TP_2, method)
     assert generated.samples == plain.samples
-    # Nine products for each of six tokens, and for the warm-up.
-    assert plain_calls["aten::linear"] - calls["aten::linear"] == (63 if method == "onednn" else 0)
+    # Nine products for each of six tokens, and for the two of the warm-up.
+    assert plain_calls[F.linear] - calls[F.linear] == (72 if method == "onednn" else 0)
+
+
+def test_the_profile_decides_between_quantised_methods(run):
+    looked_up, lookup_calls = generate_with("int8-lookup", run, quantize="int8")
+    expanded, calls = generate_with("int8-expand", run, quantize="int8")
+    layers = dict.fromkeys(SHAPES_AT_TP_2, "int8-expand")
+    assert expanded.gemm_methods == layers | {"logits": "linear"}
+    assert expanded.samples == looked_up.samples
+    bag = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
+    assert lookup_calls[bag] - calls[bag] == 8 * 7  # all but the prefill, which has many rows
+    assert calls[F.linear] - lookup_calls[F.linear] == 8 * 8
 
 
 @pytest.mark.parametrize(
-    "change", [{"device_name": "Z100"}, {"dtype": "fp16"}, {"torch_version": "1.13.1"}]
+    ("change", "reason"),
+    [
+        ({"device_name": "Z100"}, "device Z100"),
+        ({"dtype": "fp16"}, "dtype fp16, and this is fp32"),
+        ({"torch_version": "1.13.1"}, "PyTorch 1.13.1"),
+        ({"libraries": {"BLAS": "atlas"}}, "BLAS atlas"),
+        ({"libraries": {"HIP": "6.3"}}, "HIP 6.3, and this is none"),
+    ],
 )
-def test_a_stale_profile_is_ignored_with_a_notice(run, change, capsys):
-    generated, _ = generate_with("transposed", run, **change)
+def test_a_stale_profile_is_ignored_with_a_notice(run, change, reason, capsys):
+    write_profile("transposed", run, **change)
+    generated = generate(run, InferenceConfig(max_new_tokens=1), device="cpu")
     assert set(generated.gemm_methods.values()) == {"linear"}
-    notice = capsys.readouterr().err
-    assert "ignoring the GEMM profile" in notice and next(iter(change.values())) in notice
+    assert f"ignoring the GEMM profile: it was measured with {reason}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -140,7 +223,8 @@ def test_a_stale_profile_is_ignored_with_a_notice(run, change, capsys):
         (Workload(1, 500, 3), "abc", "b"),  # the prefill does
         (Workload(6, 2, 200), "abc", "c"),  # both are nearest to 8 rows
         (Workload(1, 100, 200), "bc", "b"),
-        (Workload(6, 2, 200), "ab", "linear"),
+        (Workload(6, 2, 200), "ba", "b"),  # no winner runs here
+        (Workload(1, 8, 200, beams=8), "abc", "c"),
     ],
 )
 def test_one_method_serves_prefill_and_decoding(workload, available, expected):

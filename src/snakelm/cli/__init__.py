@@ -7,8 +7,10 @@ import typer
 from snakelm import __version__
 from snakelm.cli import (
     convert,
+    decode,
     doctor,
     execute,
+    gemm,
     generate,
     init,
     launch,
@@ -37,7 +39,9 @@ app.command(context_settings=PASS_THROUGH, add_help_option=False)(preprocess.pre
 app.command(context_settings={"allow_extra_args": True})(train.train)
 app.command(context_settings={"allow_extra_args": True})(verify.verify)
 app.command()(convert.convert)
+app.command()(gemm.gemm)
 app.command()(generate.generate)
+app.command()(decode.decode)
 app.command()(doctor.doctor)
 app.command()(status.status)
 app.command("exec", context_settings=PASS_THROUGH | {"allow_interspersed_args": False})(

@@ -1,8 +1,9 @@
 """One rank's share of a model, with each weight in the layout that multiplies fastest."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -11,14 +12,20 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from snakelm.config import Precision
 from snakelm.kernels.attention import AttentionKind, probe_attention
-from snakelm.kernels.linear import METHODS, Method, available_methods
+from snakelm.kernels.linear import Method, available_methods
+from snakelm.kernels.quantized import BITS, Quantized, default_groups
+from snakelm.kernels.quantized import quantize as quantize_weight
+from snakelm.models.architecture import Box
 from snakelm.models.layers import Embedding, Linear, Stage
-from snakelm.models.weights import WeightSource
+from snakelm.models.weights import StoredModel, WeightSource
 from snakelm.parallel.device import DTYPES, device_name, device_type
 from snakelm.parallel.stages import split_layers
+from snakelm.perf import tunable
 from snakelm.perf.devices import find_device
 from snakelm.perf.gemm_shapes import Workload, choose_method, products_of
 from snakelm.tracking.records import GemmTiming
+
+Quantization = Literal["int8", "int4"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class LoadedModel:
     dtype: torch.dtype  # of the activations
     attention: AttentionKind
     gemm_methods: dict[str, str]  # by product
-    quantize: Literal["int8", "int4"] | None = None  # how the layers' weights are held
+    quantize: Quantization | None = None  # how the layers' weights are held
     tensor_group: dist.ProcessGroup | None = None  # the ranks that share this stage
     pipeline_group: dist.ProcessGroup | None = None  # those with the same share of each stage
 
@@ -48,6 +55,31 @@ def choose_dtype(wanted: Literal["auto", Precision], device: torch.device) -> Pr
     return "bf16" if native_bf16 else "fp16"
 
 
+def choose_quantization(source: WeightSource, wanted: Quantization | None) -> Quantization | None:
+    """The fewer bits of what is stored and what is wanted. More would only take more memory."""
+    kinds = [kind for kind in (_stored_quantization(source), wanted) if kind]
+    return min(kinds, key=BITS.__getitem__) if kinds else None
+
+
+def quantized_part(
+    source: WeightSource, name: str, box: Box, kind: Quantization, device: torch.device
+) -> Quantized:
+    """The stored integers, or else those that quantising the whole weight would give that part."""
+    bits = BITS[kind]
+    if _stored_quantization(source) == kind and (
+        stored := cast(StoredModel, source).read_quantized(name, box)
+    ):
+        values, scales = (each.to(device, copy=True) for each in (stored.values, stored.scales))
+        return Quantized(values, scales, bits)
+    rows, columns = box
+    width = source.architecture.weights[name].shape[1]
+    size = width // default_groups(width, bits)
+    whole_groups = range(columns.start // size * size, math.ceil(columns.stop / size) * size)
+    weight = source.read(name, (rows, whole_groups)).to(device)
+    covering = quantize_weight(weight, bits, len(whole_groups) // size)
+    return covering.columns(columns.start - whole_groups.start, columns.stop - whole_groups.start)
+
+
 def load_model(
     source: WeightSource,
     workload: Workload,
@@ -56,7 +88,7 @@ def load_model(
     timings: Sequence[GemmTiming] = (),
     tensor_mesh: DeviceMesh | None = None,
     pipeline_mesh: DeviceMesh | None = None,
-    quantize: Literal["int8", "int4"] | None = None,
+    quantize: Quantization | None = None,
 ) -> LoadedModel:
     """Read this rank's part of each weight, one at a time. `timings` are a GEMM profile's."""
     architecture, config = source.architecture, source.architecture.config
@@ -76,23 +108,33 @@ def load_model(
         ranks, rank = tensor_mesh.size(), tensor_mesh.get_local_rank()
         tensor_group = tensor_mesh.get_group()
 
-    available = available_methods(device, DTYPES[dtype])
-    products = products_of(architecture, ranks)
-    chosen = {each.name: choose_method(each, workload, timings, available) for each in products}
-    methods = {f"{path}.weight": chosen[each.name] for each in products for path in each.modules}
+    quantize = choose_quantization(source, quantize)
+    bits = BITS[quantize] if quantize else None
+    available = {each: available_methods(device, DTYPES[dtype], each) for each in {None, bits}}
+    chosen: dict[str, str] = {}
+    methods: dict[str, Method[Any, Any]] = {}  # by the name of the weight
+    for product in products_of(architecture, ranks):
+        ways = available[product.quantized(bits).bits]
+        chosen[product.name] = choose_method(product, workload, timings, ways)
+        methods |= {f"{path}.weight": ways[chosen[product.name]] for path in product.modules}
+    tunable.replay((line for timing in timings for line in timing.tuned), device)
 
     held = {name for name, _ in stage.named_parameters()}
     # The table begins with the embedding, so that is laid out while the device is still empty.
     for name, weight in architecture.weights.items():
         if name not in held:
             continue
-        # A copy, since a source may give a view of a mapped file, at any alignment.
-        values = source.read(name, weight.box(ranks, rank)).to(device, DTYPES[dtype], copy=True)
         path, _, attribute = name.rpartition(".")
-        module = stage.get_submodule(path)
-        if name in methods:
+        module, box, method = stage.get_submodule(path), weight.box(ranks, rank), methods.get(name)
+        if quantize and method and method.bits:
+            assert isinstance(module, Linear)
+            _adopt_quantized(method, module, quantized_part(source, name, box, quantize, device))
+            continue
+        # A copy, since a source may give a view of a mapped file, at any alignment.
+        values = source.read(name, box).to(device, DTYPES[dtype], copy=True)
+        if method:
             assert isinstance(module, Linear | Embedding)
-            values = _adopt(METHODS[methods[name]], module, values)
+            values = _adopt(method, module, values)
         setattr(module, attribute, nn.Parameter(values, requires_grad=False))
     return LoadedModel(
         stage,
@@ -108,7 +150,18 @@ def load_model(
     )
 
 
-def _adopt(method: Method, module: Linear | Embedding, weight: Tensor) -> Tensor:
+def _stored_quantization(source: WeightSource) -> Quantization | None:
+    return getattr(source, "quantization", None)  # only files can have one
+
+
+def _adopt_quantized(method: Method[Quantized, Any], module: Linear, weight: Quantized) -> None:
+    packed = method.prepare(weight)
+    module.weight = nn.Parameter(packed.values, requires_grad=False)
+    module.scales = nn.Parameter(packed.scales, requires_grad=False)
+    module.multiply = lambda x, _, bias: method.multiply(x, packed, bias)
+
+
+def _adopt(method: Method[Tensor, Tensor], module: Linear | Embedding, weight: Tensor) -> Tensor:
     """Make `module` multiply by `method`, and return what it should hold as its weight."""
     prepared = method.prepare(weight)
     if method.opaque and isinstance(module, Embedding):  # it needs the plain rows too

@@ -2,17 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from snakelm.kernels import quantized_linear
+from snakelm.kernels.quantized import BITS, quantize
+
+W = TypeVar("W")  # an [out, in] weight: a Tensor, or Quantized
+P = TypeVar("P")  # the same, in the layout that `multiply` takes
+
 
 @dataclass(frozen=True)
-class Method:
-    prepare: Callable[[Tensor], Tensor]  # an [out, in] weight, in the layout that `multiply` takes
-    multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (input, prepared weight, bias)
+class Method(Generic[W, P]):
+    prepare: Callable[[W], P]
+    multiply: Callable[[Tensor, P, Tensor | None], Tensor]  # (input, prepared weight, bias)
     opaque: bool = False  # rows cannot be looked up in the prepared weight
+    bits: int | None = None  # of the quantised weights that it takes
+    cpu_only: bool = False
+    widens: bool = False  # it multiplies 16-bit numbers in fp32
 
 
 def _transpose_storage(weight: Tensor) -> Tensor:
@@ -29,23 +39,55 @@ def _onednn_multiply(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
-DEFAULT_METHOD = "linear"
-METHODS = {
+def _multiply_widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.numel() == x.size(-1):  # for a single row, PyTorch widens in registers
+        return F.linear(x, weight, bias)
+    return quantized_linear.multiply_in_blocks(
+        x, len(weight), lambda rows, dtype: weight[rows].to(dtype), bias
+    )
+
+
+def _quantized_methods(name: str, bits: int) -> dict[str, Method[Any, Any]]:
+    ways = quantized_linear
+    return {
+        f"{name}-lookup": Method(
+            ways.pack_tables, ways.multiply_by_lookup, bits=bits, cpu_only=True
+        ),
+        f"{name}-expand": Method(ways.pack_rows, ways.multiply_by_expanding, bits=bits),
+    }
+
+
+# The order counts: without a profile the first that runs is used, and gemm_config.in numbers them.
+METHODS: dict[str, Method[Any, Any]] = {
     "linear": Method(Tensor.contiguous, F.linear),
     "transposed": Method(_transpose_storage, F.linear),
-    "onednn": Method(_onednn_pack, _onednn_multiply, opaque=True),
+    "onednn": Method(_onednn_pack, _onednn_multiply, opaque=True, cpu_only=True),
+    "widened": Method(Tensor.contiguous, _multiply_widened, cpu_only=True, widens=True),
+    **_quantized_methods("int8", BITS["int8"]),
+    **_quantized_methods("int4", BITS["int4"]),
 }
 
 
-def available_methods(device: torch.device, dtype: torch.dtype) -> dict[str, Method]:
-    """Those that run here. oneDNN's depend on the build, and on the CPU's instructions."""
-    weight = torch.zeros(16, 16, device=device, dtype=dtype)
+def available_methods(
+    device: torch.device, dtype: torch.dtype, bits: int | None = None
+) -> dict[str, Method[Any, Any]]:
+    """Those that run here, for weights of `dtype` or else quantised to `bits`.
+
+    What a CPU has depends on the build of PyTorch, and on its instructions.
+    """
+    x = torch.zeros(32, 32, device=device, dtype=dtype)
+    weight = quantize(x, bits) if bits else x
     methods = {}
     for name, method in METHODS.items():
+        pointless = method.widens and dtype == torch.float32
+        if method.bits != bits or pointless or (method.cpu_only and device.type != "cpu"):
+            continue
         try:
-            method.multiply(weight, method.prepare(weight), None)
+            prepared = method.prepare(weight)
+            for rows in (x[:1], x):  # a method may have a kernel for each
+                method.multiply(rows, prepared, None)
         except (RuntimeError, AttributeError):
-            if name == DEFAULT_METHOD:
+            if not method.cpu_only:
                 raise
         else:
             methods[name] = method

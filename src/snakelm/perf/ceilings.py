@@ -27,6 +27,7 @@ def measure_gemm_ceiling(device: torch.device, precision: Precision) -> float:
         trials = [
             trial
             for method in available_methods(device, DTYPES[precision]).values()
+            if not method.widens  # that would be fp32's ceiling
             for trial in _survey(method, device, DTYPES[precision])
         ]
         _, size, method = max(trials, key=lambda trial: trial[0])

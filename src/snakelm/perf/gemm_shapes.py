@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from snakelm.kernels.linear import DEFAULT_METHOD
+from snakelm.kernels.quantized import default_groups
 from snakelm.models import Architecture
 from snakelm.models.layers import Linear
 from snakelm.tracking.records import GemmTiming
@@ -20,10 +20,39 @@ class Workload:
     prompts: int
     longest_prompt: int
     new_tokens: int
+    beams: int = 1
 
     @classmethod
-    def of(cls, prompts: Sequence[Sequence[int]], new_tokens: int) -> "Workload":
-        return cls(len(prompts), max(map(len, prompts)), new_tokens)
+    def of(cls, prompts: Sequence[Sequence[int]], new_tokens: int, beams: int = 1) -> "Workload":
+        return cls(len(prompts), max(map(len, prompts)), new_tokens, beams)
+
+    @property
+    def sequences(self) -> int:
+        """In a decoding step. The beams of a prompt share its prefill."""
+        return self.prompts * self.beams
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One call to time: `count` products [m, k] x [k, n]."""
+
+    name: str
+    m: int
+    k: int
+    n: int
+    count: int = 1
+    batched: bool = False  # of activations by activations, with no weight to lay out
+    bias: bool = False
+    bits: int | None = None  # of a quantised weight
+    groups: int = 1  # and its scales in a row
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.count * self.m * self.k * self.n
+
+    def weight_bytes(self, itemsize: int) -> int:
+        """Without scales."""
+        return math.ceil(self.count * self.n * self.k * (self.bits or 8 * itemsize) / 8)
 
 
 @dataclass(frozen=True)
@@ -33,13 +62,26 @@ class Product:
     name: str
     k: int
     n: int
-    modules: tuple[str, ...]  # that compute it: one in each layer
-    last_position_only: bool  # as for the logits
+    modules: tuple[str, ...] = ()  # that compute it: one in each layer
+    last_position_only: bool = False  # as for the logits
+    bias: bool = True  # in the same call, and not after a sum over ranks
+    bits: int | None = None
+    groups: int = 1
 
     def calls(self, workload: Workload) -> list[tuple[int, int]]:
         """(m, how often) for the prefill and for the decoding steps."""
         positions = 1 if self.last_position_only else workload.longest_prompt
-        return [(workload.prompts * positions, 1), (workload.prompts, workload.new_tokens - 1)]
+        return [(workload.prompts * positions, 1), (workload.sequences, workload.new_tokens - 1)]
+
+    def shape(self, m: int) -> Shape:
+        bits, groups = self.bits, self.groups
+        return Shape(self.name, m, self.k, self.n, bias=self.bias, bits=bits, groups=groups)
+
+    def quantized(self, bits: int | None, groups: int | None = None) -> "Product":
+        """As it is in a quantised model, where the output layer stays as it was."""
+        if bits is None or self.last_position_only:
+            return self
+        return replace(self, bits=bits, groups=groups or default_groups(self.k, bits))
 
 
 def products_of(architecture: Architecture, tensor_ranks: int) -> list[Product]:
@@ -49,22 +91,25 @@ def products_of(architecture: Architecture, tensor_ranks: int) -> list[Product]:
             modules.setdefault(re.sub(r"^blocks\.\d+\.", "", path), []).append(path)
     products = []
     for name, paths in (modules | {"logits": [_OUTPUT_LAYER]}).items():
-        n, k = map(len, architecture.weights[f"{paths[0]}.weight"].box(tensor_ranks, 0))
-        products.append(Product(name, k, n, tuple(paths), paths == [_OUTPUT_LAYER]))
+        weight, is_output = architecture.weights[f"{paths[0]}.weight"], paths == [_OUTPUT_LAYER]
+        n, k = map(len, weight.box(tensor_ranks, 0))
+        bias = not is_output and k == weight.shape[1]
+        products.append(Product(name, k, n, tuple(paths), is_output, bias))
     return products
 
 
 def choose_method(
     product: Product, workload: Workload, timings: Sequence[GemmTiming], available: Collection[str]
 ) -> str:
-    """The winner at the nearest profiled shape.
+    """The winner at the nearest profiled shape, or else the first of those available.
 
     A weight is held in one layout. So if prefill and decoding have different winners, the one
     that takes less time over the whole workload does both.
     """
+    default = next(iter(available))
     own = [timing for timing in timings if timing.name == product.name]
     if not own:
-        return DEFAULT_METHOD
+        return default
     phases = [
         (_nearest(own, m, product), m * count) for m, count in product.calls(workload) if count
     ]
@@ -73,7 +118,7 @@ def choose_method(
         return sum(t.milliseconds.get(method, math.inf) * rows / t.m for t, rows in phases)
 
     winners = [timing.winner for timing, _ in phases if timing.winner in available]
-    return min(winners, key=milliseconds, default=DEFAULT_METHOD)
+    return min(winners, key=milliseconds, default=default)
 
 
 def _nearest(timings: Sequence[GemmTiming], m: int, product: Product) -> GemmTiming:

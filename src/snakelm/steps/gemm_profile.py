@@ -1,51 +1,86 @@
 """The gemm_profile step: the fastest method for each product, and the device's ceilings."""
 
+import math
+
 import torch
 
 from snakelm.checkpoint.detect import find_model
-from snakelm.config import Precision, RunConfig, RunFolder
+from snakelm.config import InferenceConfig, Precision, RunConfig, RunFolder
 from snakelm.console import say
 from snakelm.data.store import DataStore
-from snakelm.data.tokenizer import Tokenizer
-from snakelm.infer.loading import choose_dtype
-from snakelm.infer.prompts import encode_prompts
-from snakelm.launch.ranks import Rank
-from snakelm.models import architecture_of
-from snakelm.parallel.device import DTYPES, claim_device
-from snakelm.perf.gemm_profile import profile_gemms
-from snakelm.perf.gemm_shapes import Workload
+from snakelm.errors import UserError
+from snakelm.files import write_text
+from snakelm.infer.loading import choose_dtype, choose_quantization, quantized_part
+from snakelm.infer.request import make_request
+from snakelm.kernels.quantized import BITS
+from snakelm.models.weights import StoredModel
+from snakelm.parallel.device import DTYPES
+from snakelm.perf.gemm_config import Problem, format_config
+from snakelm.perf.gemm_profile import claim_one_rank, profile_shapes
+from snakelm.perf.gemm_shapes import Product, Workload, products_of
 from snakelm.tracking.events import log_step, read_events
+from snakelm.tracking.records import GemmProfile
+
+# A profile outlives the prompts that it was made for, so these are timed besides.
+_USUAL_WORKLOADS = (Workload(1, 128, 2), Workload(4, 4, 2), Workload(16, 1, 2))
 
 
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     settings = run.inference
-    tags = settings.model_dump(include={"tensor", "dtype"})
+    tags = settings.model_dump(include={"tensor", "pipeline", "dtype", "quantize"})
     with log_step(folder.events("gemm_profile"), tags=tags) as log:
-        config = find_model(folder.model).read_config()
-        prompts = encode_prompts(settings.prompts, Tokenizer.load(folder.model))
-        # Inference refuses an overlong prompt. Mending it must not need a new profile.
-        prompts = [ids[: config.seq_length] for ids in prompts]
-        device = claim_device(Rank(), run.train.device)
-        if device.type == "cpu":  # take one rank's share of the cores
-            torch.set_num_threads(max(1, torch.get_num_threads() // settings.tensor))
-        profile = profile_gemms(
-            architecture_of(config),
-            settings.tensor,
-            Workload.of(prompts, settings.max_new_tokens),
-            device,
-            choose_dtype(settings.dtype, device),
-            other_ceilings=_training_precision(folder),
-        )
+        model, workload = find_model(folder.model).open(), _workload(folder, settings)
+        device = claim_one_rank(settings.ranks, run.train.device)
+        dtype = choose_dtype(settings.dtype, device)
+        config, products = model.architecture.config, _products(model, settings)
+        heads, layers = config.heads, math.ceil(config.layers / settings.pipeline)
+        problem = Problem(workload, heads, config.head_size, settings.tensor, products, layers)
+        shapes = problem.shapes() + [
+            product.shape(m)
+            for product in products
+            for each in (workload, *_USUAL_WORKLOADS)
+            for m, _ in product.calls(each)
+        ]
+        ceilings = [dtype, *_training_precision(folder)]
+        profile = profile_shapes(shapes, device, dtype, problem.weight_bytes(dtype), ceilings)
+        config_file = folder.gemm_profile.with_name(GemmProfile.CONFIG_FILE)
+        write_text(config_file, format_config(problem, profile))
         profile.write(folder.gemm_profile)
         log.metrics["shapes"] = len(profile.products)
         log.metrics["memory_gb_per_second"] = profile.memory_bytes_per_second / 1e9
         for precision, flops in profile.ceiling_flops.items():
             log.metrics[f"ceiling_gflops_{precision}"] = flops / 1e9
-    ceilings = ", ".join(f"{f / 1e9:,.1f} GFLOP/s in {p}" for p, f in profile.ceiling_flops.items())
+    rates = ", ".join(f"{f / 1e9:,.1f} GFLOP/s in {p}" for p, f in profile.ceiling_flops.items())
     say(
-        f"timed {len(profile.products)} shapes; ceilings: {ceilings}, "
+        f"timed {len(profile.products)} shapes; ceilings: {rates}, "
         f"{profile.memory_bytes_per_second / 1e9:,.1f} GB/s from memory"
     )
+
+
+def _workload(folder: RunFolder, settings: InferenceConfig) -> Workload:
+    """The first batch of the inference step, where defaults yield to a glm_config.ini."""
+    layout = settings.model_dump(include={"tensor", "pipeline", "dtype"})
+    chosen = InferenceConfig(**settings.model_dump(exclude_defaults=True) | layout)
+    try:
+        request = make_request(folder.model, chosen)
+    except UserError:  # inference will refuse it. Mending a prompt must not need a new profile
+        return _USUAL_WORKLOADS[0]
+    batch = [prompt.ids for prompt in request.prompts[: request.settings.batch_size]]
+    return Workload.of(batch, request.settings.max_new_tokens, request.settings.beams)
+
+
+def _products(model: StoredModel, settings: InferenceConfig) -> list[Product]:
+    """As a rank will hold them. Of the model's weights, at most a row of each kind is read."""
+    quantize = choose_quantization(model, settings.quantize)
+    products = []
+    for product in products_of(model.architecture, settings.tensor):
+        if quantize and not product.last_position_only:
+            name = f"{product.modules[0]}.weight"
+            box = (range(1), range(product.k))
+            row = quantized_part(model, name, box, quantize, torch.device("cpu"))
+            product = product.quantized(BITS[quantize], groups=row.scales.size(1))
+        products.append(product)
+    return products
 
 
 def _training_precision(folder: RunFolder) -> list[Precision]:

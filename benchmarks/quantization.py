@@ -1,0 +1,83 @@
+"""What quantising costs a model in perplexity, and what it saves in memory.
+
+python benchmarks/quantization.py [MODEL] [--windows 16] [--length 1024]
+"""
+
+import argparse
+import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from snakelm.checkpoint.detect import find_model
+from snakelm.config import RunFolder, load_run
+from snakelm.config.paths import shipped_project
+from snakelm.data.indexed import TokenFile, spread_windows
+from snakelm.data.store import DataStore
+from snakelm.infer.loading import LoadedModel, load_model
+from snakelm.models.layers import Linear
+from snakelm.perf.gemm_shapes import Workload
+from snakelm.steps.preprocess import prepare
+
+
+def windows_of(prefix: Path, count: int, length: int) -> Tensor:
+    """[count, length] tokens, from evenly spaced places in a corpus."""
+    windows = spread_windows(TokenFile(prefix).tokens, count, length)
+    return torch.from_numpy(np.stack(list(windows)).astype(np.int64))
+
+
+@torch.no_grad()
+def perplexity(model: LoadedModel, windows: Tensor) -> float:
+    """Of each token but a window's first, given those before it."""
+    losses = []
+    for ids in windows.to(model.device):
+        logits = model.stage.logits(model.stage(ids[None, :-1]))[0]
+        losses.append(F.cross_entropy(logits.float(), ids[1:]).item())
+    return math.exp(sum(losses) / len(losses))
+
+
+def held_bytes(model: LoadedModel) -> tuple[int, int]:
+    """In the linear layers, scales and biases included, and in the whole model."""
+    linear = [each for each in model.stage.modules() if isinstance(each, Linear)]
+    in_layers = sum(tensor.nbytes for layer in linear for tensor in layer.parameters())
+    return in_layers, sum(tensor.nbytes for tensor in model.stage.parameters())
+
+
+def _demo_corpus(store: DataStore) -> Path:
+    run = load_run(shipped_project() / "config/runs/demo.yaml")
+    with tempfile.TemporaryDirectory() as scratch:
+        prepare(run, RunFolder(Path(scratch)), store)
+    return store.token_prefix(run)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="openai-community/gpt2")
+    parser.add_argument("--prefix", type=Path, help="token files; by default the demo's corpus")
+    parser.add_argument("--data-dir", type=Path, default=Path("data"))
+    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--length", type=int, default=1024)
+    options = parser.parse_args()
+    prefix = options.prefix or _demo_corpus(DataStore(options.data_dir))
+    windows = windows_of(prefix, options.windows, options.length)
+    source, workload = find_model(options.model).open(), Workload(1, options.length, 1)
+
+    print("| Weights | Perplexity | Change | Linear layers, MB | Whole model, MB |")
+    print("|---|---|---|---|---|")
+    plain = None
+    for kind in (None, "int8", "int4"):
+        model = load_model(source, workload, torch.device("cpu"), "fp32", quantize=kind)
+        value = perplexity(model, windows)
+        plain = plain or value
+        sizes = " | ".join(f"{size / 1e6:.0f}" for size in held_bytes(model))
+        print(
+            f"| {kind or 'fp32'} | {value:.2f} | {value / plain - 1:+.2%} | {sizes} |", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

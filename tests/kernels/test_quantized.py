@@ -1,0 +1,192 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from infer.tiny_model import CONFIG, RandomWeights
+from sat_files import quantized_shard, write_sat
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.quantization import held_bytes, perplexity, windows_of
+from snakelm.checkpoint.detect import find_model
+from snakelm.config import InferenceConfig
+from snakelm.infer.generate import generate
+from snakelm.infer.loading import load_model, quantized_part
+from snakelm.kernels.linear import METHODS, available_methods
+from snakelm.kernels.quantized import BITS, default_groups, pack_int4, quantize, unpack_int4
+from snakelm.perf.gemm_shapes import Workload
+
+CPU = torch.device("cpu")
+QUANTIZED_METHODS = [
+    name for bits in (8, 4) for name in available_methods(CPU, torch.float32, bits)
+]
+
+
+def random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def load(source, quantize=None):
+    return load_model(source, Workload(1, 8, 8), CPU, "fp32", quantize=quantize)
+
+
+@torch.no_grad()
+def logits_of(model, ids):
+    return model.stage.logits(model.stage(ids))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_fp16_weights_get_sats_bytes_and_scales(bits):
+    weight = (0.02 * random(300, 4096)).half()  # more than one block of rows
+    stored, scales = quantized_shard(weight, bits)
+    ours = quantize(weight, bits)
+    assert torch.equal(pack_int4(ours.values) if bits == 4 else ours.values, stored)
+    assert torch.equal(ours.scales[:, 0], scales)
+    assert torch.equal(ours.dequantize(torch.float16), ours.values.half() * scales[:, None])
+
+
+def test_nibbles_are_in_sats_order():
+    assert pack_int4(torch.tensor([3, -2], dtype=torch.int8)).item() == 0x3E
+    pairs = torch.cartesian_prod(*[torch.arange(-8, 8, dtype=torch.int8)] * 2)
+    assert torch.equal(unpack_int4(pack_int4(pairs)), pairs)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_zero_and_subnormal_rows_keep_their_signs(bits):
+    least = 2.0**-24  # the scale of the second row rounds down to this
+    large = round(1.4 * (2 ** (bits - 1) - 1)) * least
+    weight = torch.tensor([[0.0, 0.0], [large, -large]]).half()
+    assert torch.equal(quantize(weight, bits).dequantize(torch.float16).sign(), weight.sign())
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_each_weight_is_within_half_a_step_of_its_own_group(bits):
+    weight = random(5, 128) * torch.tensor([1.0, 1000.0]).repeat_interleave(64)
+    error = (quantize(weight, bits, 2).dequantize(torch.float32) - weight).view(5, 2, 64).abs()
+    steps = weight.view(5, 2, 64).abs().amax(2) / (2 ** (bits - 1) - 1)
+    assert (error.amax(2) <= 0.501 * steps).all()
+
+
+def test_default_groups_have_a_fixed_size_where_the_width_allows():
+    assert [default_groups(columns, 8) for columns in (12288, 1536, 48, 30)] == [192, 24, 3, 1]
+    assert default_groups(12288, 4) == 384
+
+
+@pytest.mark.parametrize("name", QUANTIZED_METHODS)
+@pytest.mark.parametrize("rows", [1, 3, 20])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "groups"), [(48, 32, 1), (5, 7, 1), (130, 96, 3), (700, 2048, 32)]
+)
+def test_each_method_gives_the_product_with_the_expanded_weight(
+    name, rows, outputs, inputs, groups
+):
+    method, x, bias = METHODS[name], random(1, rows, inputs), random(outputs)
+    weight = quantize(random(outputs, inputs) / inputs**0.5, method.bits, groups)
+    before = weight.values.clone()
+    packed, exact = method.prepare(weight), weight.dequantize(torch.float64)
+    for offset in (None, bias):
+        expected = F.linear(x.double(), exact, None if offset is None else offset.double())
+        torch.testing.assert_close(method.multiply(x, packed, offset), expected.float())
+    assert torch.equal(weight.values, before)
+
+
+@pytest.mark.parametrize("name", [*QUANTIZED_METHODS, "widened"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_16_bit_inputs_are_rounded_once(name, dtype, rows):
+    method, x, bias = METHODS[name], random(rows, 64).to(dtype), random(40).to(dtype)
+    weight = (random(40, 64) / 8).to(dtype)
+    held = quantize(weight, method.bits, 2) if method.bits else weight
+    exact = held.dequantize(torch.float32) if method.bits else weight.float()
+    expected = F.linear(x.float(), exact, bias.float()).to(dtype)
+    torch.testing.assert_close(method.multiply(x, method.prepare(held), bias), expected)
+
+
+class LargestResult(TorchDispatchMode):
+    """The most floating-point numbers that any operator returned."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("name", QUANTIZED_METHODS)
+def test_a_large_weight_stays_small_and_is_never_expanded_whole(name):
+    method, size = METHODS[name], 2048
+    weight = quantize(random(size, size), method.bits, default_groups(size, method.bits))
+    with LargestResult() as largest:
+        packed = method.prepare(weight)
+        for rows in (1, 64):
+            method.multiply(torch.ones(rows, size), packed, None)
+    assert 0 < largest.elements <= size**2 // 8
+    assert packed.values.nbytes <= 17 / 16 * size**2 * method.bits / 8
+
+
+@pytest.mark.parametrize("kind", BITS)
+def test_loading_quantises_the_linear_weights_and_nothing_else(kind):
+    source, ids = RandomWeights(), torch.arange(20).view(2, 10)
+    model = load(source, kind)
+    for name, weight in source.tensors.items():
+        if name.startswith("blocks.") and weight.dim() == 2:
+            assert not model.stage.get_parameter(name).is_floating_point()
+            groups = default_groups(weight.size(1), BITS[kind])
+            source.tensors[name] = quantize(weight, BITS[kind], groups).dequantize(torch.float32)
+    assert model.quantize == kind
+    torch.testing.assert_close(logits_of(model, ids), source.logits(ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", BITS)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_shards_get_the_numbers_of_the_whole_weight(kind, ranks):
+    source, name = RandomWeights(), "blocks.0.mlp.down.weight"  # every cut is inside a group
+    weight = source.architecture.weights[name]
+
+    def expanded(box):
+        return quantized_part(source, name, box, kind, CPU).dequantize(torch.float32)
+
+    shards = [expanded(weight.box(ranks, rank)) for rank in range(ranks)]
+    assert torch.equal(torch.cat(shards, dim=1), expanded(weight.whole))
+
+
+@pytest.mark.slow
+def test_a_quantised_model_gives_the_same_tokens_on_any_layout(tmp_path):
+    model = RandomWeights().save(tmp_path / "model")
+    common = {"quantize": "int4", "greedy": True, "max_new_tokens": CONFIG.seq_length // 2}
+    alone, shared = (
+        generate(model, InferenceConfig(**common, tensor=n, pipeline=n), device="cpu")
+        for n in (1, 2)
+    )
+    assert shared.quantize == "int4" and shared.samples == alone.samples
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted", "held"), [(8, None, "int8"), (4, "int8", "int4"), (8, "int4", "int4")]
+)
+def test_a_quantised_checkpoint_keeps_its_numbers_unless_fewer_bits_are_wanted(
+    stored, wanted, held, tmp_path
+):
+    write_sat(tmp_path, tp=2, bits=stored)
+    source = find_model(tmp_path, assumed={"heads": 4}).open()
+    model = load(source, wanted)
+    assert model.quantize == held
+    for name in ("blocks.1.mlp.up", "blocks.1.mlp.down"):
+        box = source.architecture.weights[f"{name}.weight"].whole
+        expected = source.read_quantized(f"{name}.weight", box).dequantize(torch.float32)
+        if BITS[held] < stored:
+            expanded = source.read(f"{name}.weight", box)
+            groups = default_groups(len(box[1]), 4)
+            expected = quantize(expanded, 4, groups).dequantize(torch.float32)
+        layer = model.stage.get_submodule(name)
+        assert torch.equal(layer.multiply(torch.eye(len(box[1])), layer.weight, None).T, expected)
+
+
+@pytest.mark.slow
+def test_int8_keeps_the_perplexity_of_gpt2_within_one_percent(demo_prefix):
+    source, windows = find_model("openai-community/gpt2").open(), windows_of(demo_prefix, 4, 256)
+    plain, quantized = load(source), load(source, "int8")
+    expected = perplexity(plain, windows)
+    assert 10 < expected < 60
+    assert perplexity(quantized, windows) == pytest.approx(expected, rel=0.01)
+    assert held_bytes(quantized)[0] < 0.3 * held_bytes(plain)[0]
