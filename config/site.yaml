@@ -50,4 +50,5 @@ mirrors:
 folders:
   data: data # downloads and token files
   results: results # with checkpoints. If it is elsewhere, results/ becomes a link to it
-  cache: null # images, packages, and the caches of pip, the hub and Apptainer
+  cache: null # images and packages. null: DATA/cache
+  # Once any of the three is moved, pip, the hub and Apptainer keep their caches there too.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from helpers import wait_until
 
-# `dcu` has two nodes that run jobs. `big` only takes them: its nodes have no daemon.
+# `dcu` has two nodes that run jobs, and lends them to `spare`. The nodes of `big` have no daemon.
 CONFIGURATION = """
 ClusterName=lab
 SlurmctldHost={host}(127.0.0.1)
@@ -40,7 +40,8 @@ NodeName=dcu1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=8 RealMemor
 NodeName=dcu2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=8 RealMemory=16000 Gres=dcu:4
 NodeName=z[1-24] NodeAddr=127.0.1.[1-24] CPUs=32 RealMemory=126000 Gres=dcu:4
 NodeName=g[1-2] NodeAddr=127.0.2.[1-2] CPUs=64 RealMemory=512000 Gres=gpu:8
-PartitionName=dcu Nodes=dcu[1-2] Default=YES MaxTime=INFINITE
+PartitionName=dcu Nodes=dcu[1-2] Default=YES MaxTime=INFINITE PriorityTier=2
+PartitionName=spare Nodes=dcu[1-2] PriorityTier=1 PreemptMode=CANCEL
 PartitionName=big Nodes=z[1-24],g[1-2] MaxTime=12:00:00 State=DOWN
 """
 ACCOUNTING = """

@@ -7,6 +7,6 @@ __definitions__:
 ?if not has_profile: # a login node's cores must not limit a cluster's jobs
   cores: all
 rerun-incomplete: true
-# A new release of snakelm, or of an environment, is no reason to train again.
-rerun-triggers: [mtime, params]
+# A new release of snakelm is no reason to train again. Settings have a record of their own.
+rerun-triggers: [mtime]
 scheduler: greedy

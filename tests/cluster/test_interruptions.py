@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import wait_until
-from tiny import assert_identical, events, saved_steps
+from tiny import assert_identical, curve, events, saved_steps
 
 from snakelm.config import dump_run
 
@@ -116,5 +116,25 @@ def test_neither_a_real_failure_nor_a_cancelled_job_is_queued_again(folder, lab,
 
     states = [(job["JobState"], job["Restarts"]) for job in diverging.jobs() + cancelled.jobs()]
     assert states == [("FAILED", "0"), ("CANCELLED", "0")]
-    assert "not queued again" in diverging.log()
+    assert "earns no other" in diverging.log()
     assert "diverging: pretrain failed: training diverged" in folder.snakelm("status")
+
+
+def test_a_preempted_job_is_submitted_again_and_may_end_without_the_workflow(folder, lab, tiny):
+    slow_site(folder, partition="spare")
+    run, target = Run(folder, lab, tiny, "preempted"), "results/preempted/trained.json"
+    folder.snakelm("run", "--detach", *PROFILE, target)
+    wait_until(lambda: saved_steps(run.out))
+    (folder.root / "config/site.yaml").write_text("half: [edited")
+    lab.run("sbatch", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
+    wait_until(lambda: run.attempts() == 2, period=0.2)
+    slow_site(folder, partition="spare")
+    os.kill(*folder.workflows(), signal.SIGKILL)
+    run.hurry()
+    wait_until(lambda: run.jobs()[-1]["JobState"] == "COMPLETED", period=1)
+
+    assert [job["JobState"] for job in run.jobs()] == ["PREEMPTED", "COMPLETED"]
+    assert len(curve(run.out)) == STEPS
+    assert "Nothing to be done" in folder.snakemake(*PROFILE, target)
+    folder.edit("config/runs/preempted.yaml", f"steps: {STEPS}", "steps: 999")
+    assert "rule pretrain:" in folder.snakemake(*PROFILE, "--dry-run", target)

@@ -22,7 +22,7 @@ def queue_training(folder, lab, tiny, profile):
     status = json.loads(folder.snakelm("status", "--json"))
     (job,) = lab.jobs(folder)
     assert status["runs"][0]["job"].startswith(f"{job['JobId']} PENDING")
-    os.kill(*folder.workflows(), signal.SIGINT)
+    os.killpg(*folder.workflows(), signal.SIGINT)
     wait_until(lambda: lab.jobs(folder)[0]["JobState"] == "CANCELLED", period=0.5)
     return job
 

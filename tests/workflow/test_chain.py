@@ -1,6 +1,7 @@
 """One small run through the real workflow, and then through the changes that people make to it."""
 
 import json
+import os
 import re
 import shutil
 
@@ -69,6 +70,15 @@ def test_a_second_call_does_nothing(built):
     assert "Nothing to be done" in built.snakemake(TARGET)
 
 
+def test_a_fresh_copy_of_the_corpus_retrains_nothing(built):
+    (corpus,) = built.root.glob("my corpus*/a.jsonl")
+    before = corpus.stat()
+    corpus.touch()
+    output = built.snakemake(TARGET)
+    os.utime(corpus, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "Nothing to be done" in output
+
+
 def test_another_layout_retrains_nothing(built):
     built.edit(FILE, "data: 1", "data: 2")
     output = built.snakemake(TARGET)
@@ -89,6 +99,7 @@ def test_a_second_run_shares_the_token_files(built):
         ("steps: 4", "stesp: 4", "train.stesp: unknown key"),
         ("data: 1", "tensor: 5", "not divisible by parallel.tensor (5)"),
         ("*.jsonl", "*.txt", "data.source"),
+        ('split: "80,20"', 'split: "80,20", text_key: body', "data is not what it was"),
     ],
 )
 def test_a_mistake_is_refused_before_any_job(built, old, new, message):

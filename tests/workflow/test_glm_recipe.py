@@ -72,6 +72,8 @@ def test_sixty_parts_become_text_on_eight_ranks(folder, weights):
         part.unlink()
     shutil.rmtree(folder.root / "data/weights")
     assert "Nothing to be done" in folder.snakemake(TARGET)
+    assert "no file matches" in folder.snakemake("--forceall", TARGET, status=1)
+    assert (results / "model").exists()
     (folder.root / "config/start_ids.csv").write_text("20005, 150001, 150004\n")
     planned = folder.snakemake("--dry-run", TARGET)
     assert "rule inference:" in planned

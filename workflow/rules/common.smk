@@ -75,14 +75,14 @@ def training_record(wildcards):
     return [run_folder(wildcards.run).trained] * checked(runs.__getitem__)(wildcards.run).trains
 
 
-def settings_of(step):
-    return checked(lambda wildcards: runs.settings(wildcards.run, step))
-
-
 def prerequisites_of(step):
+    """Besides, have the step run again if its settings have changed."""
+
     def missing(wildcards):
-        output = getattr(rules, step).output[0].format(**wildcards)
-        return project.prerequisites(step, run_name(wildcards), Path(output))
+        name, output = run_name(wildcards), getattr(rules, step).output[0].format(**wildcards)
+        if "run" in wildcards.keys() and Path(output).exists() and runs.is_stale(name, step):
+            workflow.dag.forcefiles.add(output)
+        return project.prerequisites(step, name, Path(output))
 
     return checked(missing)
 

@@ -11,8 +11,6 @@ rule gemm_profile:
     threads: ALL_CORES
     resources:
         **resources_of("gemm_profile"),
-    params:
-        settings=settings_of("gemm_profile"),
     shell:
         "launch gemm_profile {wildcards.run} {log:q}"
 
@@ -31,7 +29,5 @@ rule inference:
     threads: ALL_CORES
     resources:
         **resources_of("inference"),
-    params:
-        settings=settings_of("inference"),
     shell:
         "launch inference {wildcards.run} {log:q}"

@@ -15,7 +15,5 @@ rule report:
     localrule: True
     conda:
         ENVIRONMENT
-    params:
-        settings=settings_of("report"),
     shell:
         "launch report {wildcards.run} {log:q}"

@@ -28,8 +28,6 @@ rule pretrain:
     threads: ALL_CORES
     resources:
         **resources_of("pretrain"),
-    params:
-        settings=settings_of("pretrain"),
     shell:
         "launch pretrain {wildcards.run} {log:q}"
 
@@ -46,7 +44,5 @@ rule convert:
         ENVIRONMENT
     resources:
         **resources_of("convert"),
-    params:
-        settings=settings_of("convert"),
     shell:
         "launch convert {wildcards.run} {log:q}"

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,10 +13,24 @@ from pathlib import Path
 from snakelm.errors import UserError
 
 _TIMEOUT_SECONDS = 120
+_BUSY = "timed out|no answer|unable to contact|zero bytes|temporarily|try again"
+_PAUSES_SECONDS = (2, 10, 30)
+_ENDING_SECONDS = 90
 
 
 def slurm(*command: str) -> str:
     """The output of one of Slurm's commands. A refusal is raised in Slurm's own words."""
+    for pause in _PAUSES_SECONDS:
+        try:
+            return _ask_once(command)
+        except UserError as error:
+            if not re.search(_BUSY, str(error), re.IGNORECASE):
+                raise
+        time.sleep(pause)
+    return _ask_once(command)
+
+
+def _ask_once(command: tuple[str, ...]) -> str:
     try:
         done = subprocess.run(
             command,
@@ -104,9 +119,31 @@ def job_label(step: str, wildcard: str) -> str:
     return f"rule_{step}_wildcards_{wildcard}"
 
 
+def _queue(*options: str) -> str:
+    return slurm("squeue", "--all", f"--user={os.getuid()}", "--noheader", *options)
+
+
+def job_states() -> dict[str, str]:
+    """Of all the user's jobs that Slurm still remembers, by number."""
+    return dict(
+        re.findall(r"^(\S+) (\S+)$", _queue("--states=all", "--format=%i %T"), re.MULTILINE)
+    )
+
+
 def live_jobs() -> dict[str, LiveJob]:
-    """The user's waiting and running jobs from this working folder, by label."""
-    table = slurm("squeue", "--all", f"--user={os.getuid()}", "-h", "--format=%i|%T|%R|%k|%Z")
+    """The jobs that will go on. One that is COMPLETING may end, or be on its way to a requeue."""
+    give_up = time.monotonic() + _ENDING_SECONDS
+    while True:
+        jobs = listed_jobs()
+        live = {label: job for label, job in jobs.items() if job.state != "COMPLETING"}
+        if live == jobs or time.monotonic() > give_up:
+            return live
+        time.sleep(2)
+
+
+def listed_jobs() -> dict[str, LiveJob]:
+    """The user's jobs from this working folder, by label."""
+    table = _queue("--sort=i", "--format=%i|%T|%R|%k|%Z")
     rows = (line.split("|", 4) for line in table.splitlines() if line.count("|") >= 4)
     return {
         label: LiveJob(job, state, place)

@@ -1,5 +1,6 @@
 """config/site.yaml: the machines that the steps run on, and the software that they run in."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -8,9 +9,12 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from snakelm.config.nodes import NodeClass, Placement, SlurmName
-from snakelm.config.section import Section, read_yaml, suggest, validate
+from snakelm.config.section import Section, dump_yaml, read_yaml, suggest, validate
+from snakelm.files import write_text
 
 SITE_FILE = Path("config/site.yaml")
+_FROZEN_SITES = Path(".snakemake/snakelm/sites")
+_FROZEN_VARIABLE = "SNAKELM_FROZEN_SITE"
 _URI = re.compile(r"[a-z]+://|(docker|oci)-archive:")
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Text = Annotated[str, Field(min_length=1)]
@@ -121,7 +125,7 @@ class SiteConfig(Section):
     def variables(self) -> dict[str, str]:
         """The environment that points other programs at the site's mirrors and cache."""
         variables = {"PIP_INDEX_URL": self.mirrors.pypi, "HF_ENDPOINT": self.mirrors.hub}
-        if self.folders.cache:
+        if self.folders != Folders():  # then the home folder is small
             caches = {
                 "XDG_CACHE_HOME": "other",
                 "HF_HUB_CACHE": "hub",
@@ -137,4 +141,13 @@ def expand_path(text: str) -> Path:
 
 
 def load_site() -> SiteConfig:
-    return validate(SiteConfig, read_yaml(SITE_FILE) if SITE_FILE.exists() else {}, SITE_FILE)
+    file = Path(os.environ.get(_FROZEN_VARIABLE, SITE_FILE))
+    return validate(SiteConfig, read_yaml(file) if file.exists() else {}, file)
+
+
+def freeze_site(site: SiteConfig) -> None:
+    """Have this process's jobs read a copy, so that the file may be edited while they queue."""
+    content = dump_yaml(site.model_dump())
+    copy = _FROZEN_SITES / f"{hashlib.sha256(content.encode()).hexdigest()[:16]}.yaml"
+    write_text(copy, content)
+    os.environ[_FROZEN_VARIABLE] = str(copy.absolute())

@@ -12,6 +12,7 @@ from snakelm.config.run import TokenizerConfig
 from snakelm.data import sources
 from snakelm.data.weights import check_weights_source, hub_name, is_archive, local_weights
 from snakelm.errors import MissingInput
+from snakelm.files import sha256_of
 
 # Part of every key. Raise it when the same settings would give different files.
 _LAYOUT_VERSION = 1
@@ -128,6 +129,25 @@ def local_inputs(run: RunConfig) -> list[Path]:
     corpus = sources.local_files(source) if source and not sources.is_remote(source) else []
     weights = local_weights(run.weights) if run.weights else []
     return [*(Path(name).expanduser() for name in named), *corpus, *weights]
+
+
+def corpus_signature(data: DataConfig | None) -> object:
+    """Differs for most other corpora, but not for a copy of this one. It reads no content."""
+    if data is None:
+        return None
+    if data.source and sources.is_remote(data.source):
+        origin: object = data.sha256 or sources.without_secrets(data.source)
+    else:
+        paths = sources.local_files(data.source or f"{data.prefix}.bin")
+        origin = [len(paths), sum(path.stat().st_size for path in paths)]
+    return origin, data.members, data.text_key
+
+
+def tokenizer_signature(tokenizer: TokenizerConfig) -> object:
+    if isinstance(tokenizer, str):
+        return tokenizer
+    paths = [Path(path).expanduser() for path in _tokenizer_files(tokenizer).values()]
+    return [sha256_of(path) for path in paths if path.is_file()], tokenizer.end_token
 
 
 def _require_file(key: str, path: str, remedy: str) -> None:

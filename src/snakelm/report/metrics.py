@@ -72,14 +72,15 @@ class Metrics(BaseModel):
 
 def compute_metrics(results: Results) -> Metrics:
     trained = results.trained
+    sizes = trained or results.architecture
     speed = results.history.throughput()
     peak = find_peak(speed.setup.hardware, results.profile) if speed else None
     return Metrics(
         run=results.name,
         model=ModelMetrics(
             family=results.run.model.family,
-            parameters=trained.parameters if trained else None,
-            flops_per_sample=trained.flops_per_sample if trained else None,
+            parameters=sizes.parameters if sizes else None,
+            flops_per_sample=sizes.flops_per_sample if sizes else None,
         ),
         device=_device(speed, peak) if speed else None,
         train=_train(trained, speed, peak, results.run.model.seq_length) if trained else None,

@@ -22,11 +22,12 @@ def render_page(results: Results, metrics: Metrics) -> str:
     history, train = results.history, metrics.train
     speed = history.throughput()
     unigram_loss = train.unigram_val_loss if train else None
+    untrained = "Training has not finished." if results.run.trains else "This run only generates."
     return environment.get_template("report.html").render(
         results=results,
         metrics=metrics,
         speed=speed,
-        verdict=wording.learning_verdict(train) if train else "Training has not finished.",
+        verdict=wording.learning_verdict(train) if train else untrained,
         mfu_sum=wording.mfu_sum(metrics),
         loss_chart=loss_chart(history, unigram_loss) if history.steps else None,
         throughput_chart=throughput_chart(history, speed) if speed else None,

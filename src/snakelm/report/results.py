@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from snakelm.checkpoint.detect import find_model
 from snakelm.config import RunConfig, RunFolder
 from snakelm.config.paths import STEPS
 from snakelm.data.sources import without_secrets
+from snakelm.models import Architecture, architecture_of
 from snakelm.report.history import History, read_history
 from snakelm.tracking.records import GemmProfile, Generated, R, Trained
 from snakelm.tracking.tail import StepOutline
@@ -17,6 +19,7 @@ class Results:
 
     name: str
     run: RunConfig
+    architecture: Architecture | None  # of a run that only generates
     history: History
     trained: Trained | None
     profile: GemmProfile | None
@@ -30,6 +33,9 @@ def read_results(run: RunConfig, folder: RunFolder) -> Results:
     return Results(
         name=folder.name,
         run=run,
+        architecture=None
+        if run.trains
+        else architecture_of(find_model(folder.model).read_config()),
         history=read_history(folder.events("pretrain")),
         trained=_read_if_there(Trained, folder.trained),
         profile=_read_if_there(GemmProfile, folder.gemm_profile),

@@ -97,10 +97,14 @@ def check_resumable(
     if settings["train.steps"] < state.step:
         changes.append(f"train.steps is {settings['train.steps']}, but {state.step} are done")
     if changes:
-        raise UserError(
-            f"cannot go on from the checkpoints in {folder.checkpoints}: {'; '.join(changes)}. "
-            "Undo the change, or train under another name. Nothing was deleted."
-        )
+        raise cannot_resume(folder, changes)
+
+
+def cannot_resume(folder: RunFolder, changes: list[str]) -> UserError:
+    return UserError(
+        f"cannot go on from the checkpoints in {folder.checkpoints}: {'; '.join(changes)}. "
+        "Undo the change, or train under another name. Nothing was deleted."
+    )
 
 
 def idle_changes(folder: RunFolder, settings: dict[str, Any]) -> str | None:

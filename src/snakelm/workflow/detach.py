@@ -30,7 +30,7 @@ def run_detached(command: Sequence[str]) -> int:
     if process.poll() is None:
         print(
             f"The workflow goes on as process {process.pid}, and writes to {LOG}.\n"
-            f"`snakelm status` shows where it stands. `kill -INT {process.pid}` stops it and "
-            "cancels its jobs."
+            f"`snakelm status` shows where it stands. `kill -INT -- -{process.pid}` stops it "
+            "and cancels its jobs."
         )
     return process.returncode or 0

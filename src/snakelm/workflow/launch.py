@@ -12,16 +12,19 @@ from pathlib import Path
 
 from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.cluster.allocation import Allocation
+from snakelm.cluster.executor import resubmit_note
 from snakelm.cluster.request import DEVICE_STEPS, class_name_for
 from snakelm.config import load_run
 from snakelm.config.site import load_site
 from snakelm.data.store import local_inputs
 from snakelm.errors import UserError
+from snakelm.files import write_text
 from snakelm.launch.ranks import DEVICE_VARIABLE, host_name
 from snakelm.launch.stop import DEADLINE_VARIABLE
 from snakelm.runtime import Runtime
 from snakelm.workflow.logged import StepOutput, pass_on_signals
 from snakelm.workflow.runs import RESULTS, run_folder
+from snakelm.workflow.settings import record_settings, settings_of
 
 _LAST_CALL_SECONDS = 5  # before the time limit, after which a job cannot requeue itself
 _REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
@@ -37,11 +40,14 @@ class Attempt:
     def run(self, place: str, log: Path) -> int:
         """`place` is workstation, submit-host or job. Returns the exit status."""
         with StepOutput(self.folder.log(self.step), log) as output:
+            settings = settings_of(self.step, load_run(self.folder.config))
             try:
                 status = self._in_job(output) if place == "job" else self._here(output, place)
             except UserError as error:
                 output.say(f"error: {error}")
                 return 1
+            if status == 0:
+                record_settings(self.folder, self.step, settings)
         return status if status >= 0 else 128 - status
 
     def _here(self, output: StepOutput, place: str) -> int:
@@ -56,6 +62,7 @@ class Attempt:
         job, site = Allocation.current(), self.site
         kind = site.nodes[class_name_for(self.step, self.name, site)]
         self._announce(output, job)
+        resubmit_note(job.id).unlink(missing_ok=True)
         variables = {"OMP_NUM_THREADS": str(job.cpus_per_task)}
         if math.isfinite(job.end):
             variables[DEADLINE_VARIABLE] = str(job.deadline(site.stop_margin_minutes))
@@ -83,10 +90,11 @@ class Attempt:
 
     def _go_on_later(self, output: StepOutput, job: Allocation, saved_before: int) -> None:
         """Whatever ended this attempt, only a new checkpoint earns another."""
-        if not job.is_running():
-            return
         if (saved := self._saved_step()) <= saved_before:
-            output.say("This attempt saved no new checkpoint, so the job is not queued again.")
+            output.say("This attempt saved no new checkpoint, so it earns no other.")
+            return
+        write_text(resubmit_note(job.id), "")
+        if not job.is_running():
             return
         output.say(f"Queueing job {job.id} again, to go on after step {saved}.")
         job.requeue()

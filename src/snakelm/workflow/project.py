@@ -5,24 +5,24 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from snakelm.cluster.adoption import intercept_sbatch
 from snakelm.cluster.allocation import CONFIGURATION_VARIABLE
+from snakelm.cluster.executor import correct_executor, quote_paths_for_the_shell
 from snakelm.cluster.preflight import check_request
-from snakelm.cluster.quoting import quote_paths_for_the_shell
 from snakelm.cluster.request import SUBMITTED_STEPS, Request, request_for
 from snakelm.cluster.slurm import live_jobs
 from snakelm.config import load_run
 from snakelm.config.project import ProjectConfig
 from snakelm.config.section import validate
-from snakelm.config.site import load_site
+from snakelm.config.site import freeze_site, load_site
 from snakelm.console import say, warn
-from snakelm.data.store import DataStore
+from snakelm.data.store import DataStore, check_local_inputs
 from snakelm.errors import MissingInput, UserError
 from snakelm.report.summary import summarise
 from snakelm.runtime import Runtime
 from snakelm.tracking.forward import Forwarder
-from snakelm.workflow.presence import SBATCH_FOLDER, Presence
+from snakelm.workflow.presence import Presence
 from snakelm.workflow.runs import Runs, link_results, run_file, run_folder
+from snakelm.workflow.settings import record_settings, settings_of
 from snakelm.workflow.status import jobs_of, submitted_jobs
 
 
@@ -89,17 +89,22 @@ class Project:
     def start(self, steps: Collection[tuple[str, str]], outputs: Collection[str]) -> None:
         """Check and prepare for `steps`, each with its run's name. The jobs will make `outputs`."""
         self.runtime.check(on_cluster=self.config.cluster is not None)
+        for step, name in steps:
+            if step == "convert" and not (run := self.runs[name]).trains:
+                check_local_inputs(run)  # Snakemake is about to delete what may be the only copy
         live = self._live_steps({name for _, name in steps})
         if self.config.cluster:
             submitted = [job for job in steps if job[0] in SUBMITTED_STEPS and job not in live]
             for request, (step, name) in {self.request(*job): job for job in submitted}.items():
                 check_request(request, f"{step} of {name}")
-            intercept_sbatch(SBATCH_FOLDER)
+            correct_executor()
+            freeze_site(self.site)
             os.environ[CONFIGURATION_VARIABLE] = os.environ.get("SLURM_CONF", "")
         if not any(str(path) in outputs for path in self.runtime.prerequisites()):
             self.runtime.prepare()  # for a finished step that runs again
         for name in {name for _, name in steps}:
             self.runs.write_config(name)
+            record_settings(run_folder(name), "corpus", settings_of("corpus", self.runs[name]))
 
         shared = {run_folder(n): self.store.events(run) for n, run in self.runs.asked_for.items()}
         tracking = self.config.tracking

@@ -4,23 +4,22 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.config import RunConfig, RunFolder, dump_run, load_run
 from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
 from snakelm.console import warn
-from snakelm.data.indexed import token_paths
-from snakelm.data.store import DataStore, check_local_inputs, stamp
+from snakelm.data.indexed import TokenFile, token_paths
+from snakelm.data.store import DataStore, check_local_inputs
 from snakelm.data.weights import hub_name, local_weights
 from snakelm.errors import UserError
 from snakelm.files import write_text
-from snakelm.train.job import FIXED_KEYS, check_resumable, flat_settings, idle_changes
+from snakelm.train.job import cannot_resume, check_resumable, flat_settings, idle_changes
+from snakelm.workflow.settings import changed_settings
 
 RUN_FILES = Path("config/runs")
 RESULTS = Path("results")
-_GEMM_KEYS = ("tensor", "pipeline", "dtype", "quantize", "beams")
 RUN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 
 
@@ -50,7 +49,8 @@ class Runs:
         run = load_run(file)
         try:
             check_local_inputs(run, with_weights=not _has_used_its_weights(name, run))
-            check_resumable(run_folder(name), flat_settings(run))
+            if run.trains:
+                self._check_resumable(name, run)
         except UserError as error:
             raise type(error)(f"{file}: {error}") from None
         if notice := idle_changes(run_folder(name), flat_settings(run)):
@@ -62,6 +62,9 @@ class Runs:
         write_text(run_folder(name).config, dump_run(self[name]))
 
     def training_inputs(self, name: str) -> list[Path]:
+        """None for a finished run, which newer copies of its corpus must not put out of date."""
+        if run_folder(name).trained.exists() and not self.is_stale(name, "pretrain"):
+            return []
         tokens = token_paths(self.store.token_prefix(self[name]))
         return [*tokens, self.tokenizer_file(name), *self._weights_marker(name)]
 
@@ -69,7 +72,9 @@ class Runs:
         """What the run's model/ is made from."""
         if self[name].trains:
             return [run_folder(name).trained]
-        return [self.tokenizer_file(name), *self._weights_marker(name)]
+        marker = self._weights_marker(name)
+        is_made = run_folder(name).model.exists() and not self.is_stale(name, "convert")
+        return marker if is_made else [self.tokenizer_file(name), *marker]
 
     def _weights_marker(self, name: str) -> list[Path]:
         run = self[name]
@@ -96,23 +101,19 @@ class Runs:
             with suppress(UserError):
                 yield name, load_run(run_folder(name).config if self.resolved else run_file(name))
 
-    def settings(self, name: str, step: str) -> dict[str, Any]:
-        """The settings whose change makes `step` run again. The layout is not among them."""
-        run = self[name]
-        fixed_or_steps = (*FIXED_KEYS, "train.steps")
-        training = {k: v for k, v in flat_settings(run).items() if k in fixed_or_steps}
-        made_from = self.store.token_prefix(run) if run.trains else self.tokenizer_file(name)
-        training["made_from"] = made_from.parent.name
-        inference = run.inference.model_dump()
-        files = [stamp(Path(path).expanduser()) for path in run.inference.files().values()]
-        return {
-            "pretrain": training,
-            "convert": {} if run.trains else training,
-            "gemm_profile": {key: inference[key] for key in _GEMM_KEYS},
-            "inference": inference | {"files": files},
-            # Else, after a failed continuation, the old report would pass for up to date.
-            "report": training | inference,
-        }[step]
+    def is_stale(self, name: str, step: str) -> bool:
+        return not self.resolved and bool(changed_settings(run_folder(name), step, self[name]))
+
+    def _check_resumable(self, name: str, run: RunConfig) -> None:
+        """Here, since a job would find out only after its wait in the queue."""
+        folder, prefix = run_folder(name), self.store.token_prefix(run)
+        if not list_checkpoints(folder.checkpoints):
+            return
+        has_tokens = all(path.exists() for path in token_paths(prefix))
+        fingerprint = TokenFile(prefix).fingerprint() if has_tokens else None
+        check_resumable(folder, flat_settings(run), fingerprint)
+        if not has_tokens and (changed := changed_settings(folder, "corpus", run)):
+            raise cannot_resume(folder, [f"{key} is not what it was" for key in changed])
 
 
 def _has_used_its_weights(name: str, run: RunConfig) -> bool:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from snakelm.checkpoint.manifest import list_checkpoints
-from snakelm.cluster.slurm import LiveJob, has_slurm, job_label, live_jobs
+from snakelm.cluster.slurm import LiveJob, has_slurm, job_label, listed_jobs
 from snakelm.config import RunConfig, RunFolder, load_run
 from snakelm.config.paths import STEPS
 from snakelm.data.store import DataStore
 from snakelm.files import lock_file
 from snakelm.tracking.events import read_events
-from snakelm.workflow.presence import SBATCH_FOLDER
 from snakelm.workflow.runs import run_folder
 
 _ALL_STEPS = ("tokenizer", "download_weights", "decompress_weights", "doctor", *STEPS)
@@ -41,7 +41,7 @@ class RunStatus:
 
 def submitted_jobs() -> dict[str, LiveJob]:
     """A folder that has never used Slurm does not ask it."""
-    return live_jobs() if SBATCH_FOLDER.exists() and has_slurm() else {}
+    return listed_jobs() if Path(".snakemake/slurm_logs").exists() and has_slurm() else {}
 
 
 def jobs_of(

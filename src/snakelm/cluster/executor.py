@@ -1,0 +1,94 @@
+"""Corrections to Snakemake's Slurm executor, whose version is pinned for their sake."""
+
+import shlex
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from snakelm.cluster.slurm import job_label, job_states, live_jobs, slurm
+from snakelm.console import say
+from snakelm.errors import UserError
+
+_LONGEST_PAUSE_SECONDS = 30  # between questions to Slurm
+
+
+def resubmit_note(job_id: str) -> Path:
+    """A job leaves this when it has earned another attempt, in case it cannot requeue itself."""
+    return Path(".snakemake/snakelm/resubmit", job_id)
+
+
+@cache
+def correct_executor() -> None:
+    import snakemake_executor_plugin_slurm as plugin
+
+    _adopt_live_jobs(plugin.Executor)
+    _notice_every_end(plugin.Executor)
+
+
+@cache
+def quote_paths_for_the_shell() -> None:
+    """Snakemake quotes with repr, so the shell would run `$( )` in a path with an apostrophe."""
+    from snakemake_interface_executor_plugins import utils
+
+    original = utils.format_cli_value
+
+    def format_cli_value(value: Any, quote: bool = False, base64_encode: bool = False) -> str:
+        if isinstance(value, str) and quote and not (base64_encode or utils.is_quoted(value)):
+            return shlex.quote(value)
+        return original(value, quote, base64_encode)
+
+    utils.format_cli_value = format_cli_value
+
+
+def _adopt_live_jobs(executor: Any) -> None:
+    """It would submit a second copy of a job that a killed workflow left in the queue."""
+    from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
+
+    submit = executor.run_job
+
+    def run_job(self: Any, job: Any) -> None:
+        wildcard = "_".join(job.wildcards)
+        try:
+            if not (live := live_jobs().get(job_label(job.name, wildcard))):
+                return submit(self, job)
+            slurm("scontrol", "update", f"JobId={live.id}", f"JobName={self.run_uuid}")
+        except UserError as error:
+            return self._report_job_error_threadsafe(SubmittedJobInfo(job), str(error))
+        log = self.slurm_logdir / f"rule_{job.name}" / wildcard / f"{live.id}.log"
+        adopted = SubmittedJobInfo(job, live.id, {"slurm_logfile": log})
+        return self._report_job_submission_threadsafe(adopted)
+
+    executor.run_job = run_job
+
+
+def _notice_every_end(executor: Any) -> None:
+    """It would wait for ever for a job that preemption has cancelled, or Slurm has forgotten."""
+    check = executor.check_active_jobs
+    previous: dict[str, str] = {}
+
+    async def check_active_jobs(self: Any, active: list[Any]) -> AsyncIterator[Any]:
+        others = list(active)
+        with suppress(UserError):  # the next round will tell
+            states = job_states() if active else {}
+            for each in active:
+                number, state = each.external_jobid, states.get(each.external_jobid, "forgotten")
+                # A job that is being requeued passes through such states too.
+                has_lasted, previous[number] = previous.get(number) == state, state
+                has_failed = state in ("FAILED", "TIMEOUT", "forgotten")
+                if (state == "PREEMPTED" and has_lasted) or (
+                    has_failed and resubmit_note(number).exists()
+                ):
+                    others.remove(each)
+                    say(f"Job {number} ended as {state} with work left. Submitting another.")
+                    self._job_submission_executor.submit(self.run_job, each.job)
+                elif state == "forgotten" and has_lasted:
+                    others.remove(each)
+                    self.report_job_success(each)  # Snakemake then looks for its outputs
+        async for each in check(self, others):
+            yield each
+        pause = min(self.next_seconds_between_status_checks, _LONGEST_PAUSE_SECONDS)
+        self.next_seconds_between_status_checks = pause
+
+    executor.check_active_jobs = check_active_jobs

@@ -1,0 +1,56 @@
+"""The settings whose change makes a step run again, and the record of those that it last ran with.
+
+Snakemake's own record of parameters is not kept for a job that ends while the workflow is dead.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from snakelm.config import RunConfig, RunFolder
+from snakelm.data.store import corpus_signature, stamp, tokenizer_signature
+from snakelm.files import write_text
+from snakelm.tracking.records import Trained
+from snakelm.train.job import FIXED_KEYS, flat_settings
+
+_GEMM_KEYS = ("tensor", "pipeline", "dtype", "quantize", "beams")
+
+
+def settings_of(step: str, run: RunConfig) -> dict[str, Any]:
+    """The layout is never among them."""
+    fixed = {key: value for key, value in flat_settings(run).items() if key in FIXED_KEYS}
+    model = {k: v for k, v in fixed.items() if not k.startswith(("train.", "data."))}
+    model["tokenizer"] = tokenizer_signature(run.tokenizer)
+    corpus = {"data": corpus_signature(run.data), "tokenizer": model["tokenizer"]}
+    training = fixed | corpus | {"train.steps": run.train.steps} if run.trains else {}
+    inference = run.inference.model_dump()
+    files = [stamp(Path(path).expanduser()) for path in run.inference.files().values()]
+    settings = {
+        "corpus": corpus,
+        "pretrain": training,
+        "convert": {} if run.trains else model,
+        "gemm_profile": {key: inference[key] for key in _GEMM_KEYS},
+        "inference": inference | {"files": files},
+        # Else, after a failed continuation, the old report would pass for up to date.
+        "report": training | inference,
+    }
+    return json.loads(json.dumps(settings.get(step, {})))
+
+
+def record_settings(folder: RunFolder, step: str, settings: dict[str, Any]) -> None:
+    if settings:
+        write_text(_record(folder, step), json.dumps({"version": 1, "settings": settings}))
+
+
+def changed_settings(folder: RunFolder, step: str, run: RunConfig) -> list[str]:
+    """A key that the record lacks is no change: a later release may have added it."""
+    before: dict[str, Any] = {}
+    if _record(folder, step).exists():
+        before = json.loads(_record(folder, step).read_bytes())["settings"]
+    if step == "pretrain" and folder.trained.exists():  # `snakelm train` may have gone on
+        before["train.steps"] = Trained.read(folder.trained).steps
+    return [key for key, value in settings_of(step, run).items() if before.get(key, value) != value]
+
+
+def _record(folder: RunFolder, step: str) -> Path:
+    return folder.root / ".settings" / f"{step}.json"
