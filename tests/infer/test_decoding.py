@@ -8,9 +8,11 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from snakelm.config import InferenceConfig
 from snakelm.errors import UserError
 from snakelm.infer.cache import KVCache
-from snakelm.infer.decoding import decode
+from snakelm.infer.decoding import Decoder
 from snakelm.infer.loading import load_model
+from snakelm.infer.rules import Rules
 from snakelm.infer.sampling import Sampler
+from snakelm.models.prompting import Prefix, Prompting
 from snakelm.perf.gemm_shapes import Workload
 
 CPU = torch.device("cpu")
@@ -21,8 +23,11 @@ def load(weights, dtype="fp32"):
     return load_model(weights, Workload.of(PROMPTS, 8), CPU, dtype)
 
 
-def complete(model, prompts, end_id=None, **settings):
-    return decode(model, prompts, InferenceConfig(**settings), end_id).completions
+def complete(model, prompts, end_id=None, stop_phrases=(), bad_phrases=(), **settings):
+    prompting = Prompting(CONFIG.vocab_size, None)
+    prompting.end_ids = {end_id} - {None}
+    rules = Rules(prompting, (), stop_phrases, bad_phrases)
+    return Decoder(model, InferenceConfig(**settings), rules).complete(prompts)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +40,7 @@ def model():
 def test_cache_gives_the_logits_of_a_whole_pass(model, attention, lengths):
     ids = torch.randint(257, (3, 12), generator=torch.Generator().manual_seed(0))
     expected, rows, stage = RandomWeights().logits(ids), torch.arange(3), model.stage
-    cache = KVCache(lengths, 12, attention, CPU)
+    cache = KVCache([Prefix([0] * length) for length in lengths], [5] * 3, attention, CPU)
     padding = torch.arange(12) >= torch.tensor(lengths)[:, None]
     stage(ids.masked_fill(padding, 0)[:, : max(lengths)], cache=cache)
     for step in range(5):
@@ -55,12 +60,36 @@ def test_greedy_runs_to_each_prompts_last_position(model, attention):
         assert completion == likeliest[len(prompt) - 1 : -1].tolist()
 
 
-def test_a_sample_follows_from_seed_and_prompt_alone(model):
-    settings = {"temperature": 1.5, "top_k": 50, "top_p": 0.95, "max_new_tokens": 20}
-    batched = complete(model, PROMPTS, **settings)
-    assert batched == [complete(model, [prompt], **settings)[0] for prompt in PROMPTS]
-    assert batched == complete(model, PROMPTS[::-1], **settings)[::-1]
-    assert batched != complete(model, PROMPTS, seed=1, **settings)
+@pytest.mark.parametrize("attention", ["fused", "plain"])
+@pytest.mark.parametrize("way", [{"temperature": 1.5, "top_k": 50, "top_p": 0.95}, {"beams": 3}])
+def test_tokens_do_not_depend_on_the_other_prompts(model, attention, way):
+    """The longest prompt runs out of positions before the others."""
+    settings = way | {"repetition_penalty": 1.2, "max_new_tokens": 36}
+    alone = [complete(model, [prompt], **settings)[0] for prompt in PROMPTS]
+    model = replace(model, attention=attention)
+    assert alone == complete(model, PROMPTS, **settings)
+    assert alone == complete(model, PROMPTS[::-1], batch_size=2, **settings)[::-1]
+
+
+def test_another_seed_gives_another_sample(model):
+    assert complete(model, PROMPTS) != complete(model, PROMPTS, seed=1)
+
+
+def test_beams_store_their_prompt_once(model):
+    cache = KVCache([Prefix([7] * 30)], [2], "fused", CPU, beams=4)
+    model.stage(torch.full((1, 30), 7), cache=cache)
+    for parents in [0, 0, 0, 0], [3, 1, 1, 0]:
+        cache.advance(torch.tensor([parents]))
+        model.stage(torch.tensor([[1, 2, 3, 4]]), cache=cache)
+    assert cache.filled_bytes == (30 + 2 * 4) * 2 * CONFIG.layers * CONFIG.hidden_size * 4
+
+
+def test_a_stop_phrase_ends_a_sequence_and_a_bad_one_is_avoided(model):
+    (free,) = complete(model, PROMPTS[:1], temperature=2.0)
+    phrase = free[3:5]
+    assert complete(model, PROMPTS[:1], temperature=2.0, stop_phrases=[phrase]) == [free[:5]]
+    (steered,) = complete(model, PROMPTS[:1], temperature=2.0, bad_phrases=[phrase])
+    assert steered[:4] == free[:4] and steered[4] != free[4]
 
 
 def test_each_sequence_stops_at_the_end_token(model):
@@ -88,7 +117,7 @@ def test_samples_have_the_distribution_that_transformers_draws_from(top_k, top_p
 
 def test_no_padded_id_is_drawn(model):
     """At this temperature every id is as likely as any other, and a third of the rows pad."""
-    completions = complete(model, [[token] for token in range(80)], temperature=1e6)
+    completions = complete(model, [[token] for token in range(80)], temperature=1e6, batch_size=80)
     assert max(map(max, completions)) == END_ID
 
 
@@ -101,9 +130,9 @@ def test_sixteen_bit_choices_are_near_the_best(dtype):
         assert (logits.amax(-1) - logits[range(4), completion]).max() < 0.3
 
 
-@pytest.mark.parametrize("greedy", [True, False])
-def test_overflow_is_reported(greedy):
+@pytest.mark.parametrize("way", [{"greedy": True}, {"top_k": 5, "top_p": 0.9}, {"beams": 2}])
+def test_overflow_is_reported(way):
     weights = RandomWeights()
     weights.tensors["blocks.0.mlp.up.bias"] += 1e5
     with pytest.raises(UserError, match=r"not finite.*bf16"):
-        complete(load(weights, "fp16"), PROMPTS, greedy=greedy, top_k=5, top_p=0.9)
+        complete(load(weights, "fp16"), PROMPTS, **way)

@@ -68,8 +68,8 @@ def test_a_sample_does_not_depend_on_ranks_or_format(tiny, tmp_path):
     alone = generate(tiny, InferenceConfig(**settings), device="cpu")
     assert alone.samples[1].prompt_ids == [END_ID]
     assert [sample.prompt for sample in alone.samples] == settings["prompts"]
-    for model, ranks in (tiny, 2), (tmp_path / "export", 4):
-        shared = generate(model, InferenceConfig(tensor=ranks, **settings), device="cpu")
+    for model, layout in (tiny, {"tensor": 2}), (tmp_path / "export", {"tensor": 4}):
+        shared = generate(model, InferenceConfig(**layout, **settings), device="cpu")
         assert shared.samples == alone.samples
 
 
@@ -111,8 +111,8 @@ def test_a_model_without_a_tokenizer_takes_ids(tiny, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "csv", "message"),
     [
-        ([], None, "either --prompt or --start-ids"),
-        (["--prompt", "a", "--pp", 2], None, "--pp 2"),
+        ([], None, "one of --prompt, --prompts-file and --start-ids"),
+        (["--prompt", "a", "--pp", 3], None, "2 layers cannot fill 3 pipeline stages"),
         (["--prompt", "a", "--tp", 3], None, "heads (4) is not divisible by --tp (3)"),
         (["--prompt", "a", "--prompt", "b" * 40, "--tp", 2], None, "prompt 2 has 40 tokens"),
         (["--prompt", "a", "--top-p", 5], None, "top_p: should be less than or equal to 1"),

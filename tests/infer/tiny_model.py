@@ -12,6 +12,7 @@ from snakelm.models import architecture_of
 
 END_ID = 256
 CONFIG = ModelConfig(layers=2, hidden_size=32, heads=4, ffn_size=48, seq_length=40, vocab_size=257)
+GLM = ModelConfig(family="glm", layers=2, hidden_size=32, heads=4, seq_length=40, vocab_size=263)
 
 
 class RandomWeights:
@@ -29,12 +30,12 @@ class RandomWeights:
     def read(self, name, box):
         return self.tensors[name][tuple(slice(axis.start, axis.stop) for axis in box)]
 
-    def logits(self, ids):
+    def logits(self, ids, **keywords):
         """From the model as training runs it, with no cache."""
         model = self.architecture.build()
         model.load_state_dict(self.tensors, assign=True)
         with torch.no_grad():
-            return model.logits(model(torch.as_tensor(ids)))
+            return model.logits(model(torch.as_tensor(ids), **keywords))
 
     def save(self, folder):
         folder.mkdir(parents=True)

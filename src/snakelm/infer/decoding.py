@@ -54,10 +54,9 @@ class Decoder:
                     watch(completions, finished)
             for row in rows:
                 line = prompts[row] + completions[row]
-                opening = prompting.next_pass(line)
-                if opening and self._budget(prefix := prompting.prefix(line + opening)) > 0:
+                if opening := prompting.next_pass(line):
                     completions[row] += opening
-                    waiting[row] = prefix
+                    waiting[row] = prompting.prefix(line + opening)
                 else:
                     finished[row] = True
             if watch:
@@ -65,6 +64,7 @@ class Decoder:
         return completions
 
     def _budget(self, prefix: Prefix) -> int:
+        """Never 0: a filling frees the position of its blank for the next pass."""
         return min(self._settings.max_new_tokens, self._model.positions - len(prefix.ids))
 
     def _pass(self, prefixes: Sequence[Prefix]) -> Iterator[list[list[int]]]:

@@ -55,10 +55,7 @@ def generate_on_rank(
     name = device_name(mesh.device)
     peak = find_bandwidth(name, mesh.hosts if mesh.device.type == "cpu" else layout.ranks, profile)
     traffic = read / timing.decode_seconds if timing.steps else None
-    pairs = list(zip(request.prompts, completions, strict=True))
-    for number, (prompt, completion) in enumerate(pairs, 1):
-        if mesh.rank == 0 and prompting.next_pass(prompt.ids + completion):
-            warn(f"prompt {number} ran out of positions, and still has blanks")
+    pairs = zip(request.prompts, completions, strict=True)
     return Generated(
         samples=[_spell_out(prompt, completion, prompting) for prompt, completion in pairs],
         prefill_ms=1000 * fmean(timing.prefill_seconds),
