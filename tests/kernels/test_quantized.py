@@ -11,7 +11,14 @@ from snakelm.config import InferenceConfig
 from snakelm.infer.generate import generate
 from snakelm.infer.loading import load_model, quantized_part
 from snakelm.kernels.linear import METHODS, available_methods
-from snakelm.kernels.quantized import BITS, default_groups, pack_int4, quantize, unpack_int4
+from snakelm.kernels.quantized import (
+    BITS,
+    Quantized,
+    default_groups,
+    pack_int4,
+    quantize,
+    unpack_int4,
+)
 from snakelm.perf.gemm_shapes import Workload
 
 CPU = torch.device("cpu")
@@ -122,6 +129,19 @@ def test_a_large_weight_stays_small_and_is_never_expanded_whole(name):
             method.multiply(torch.ones(rows, size), packed, None)
     assert 0 < largest.elements <= size**2 // 8
     assert packed.values.nbytes <= 17 / 16 * size**2 * method.bits / 8
+
+
+@pytest.mark.parametrize("kind", BITS)
+def test_other_devices_expand_blocks_in_the_inference_dtype(kind):
+    """Tensors without storage take an accelerator's path, here at GLM-130B's width."""
+    x = torch.empty(1, 3, 12288, device="meta", dtype=torch.float16)
+    ((name, method),) = available_methods(x.device, x.dtype, BITS[kind]).items()
+    values, scales = x.new_empty((8192, 12288), dtype=torch.int8), x.new_empty((8192, 1))
+    packed = method.prepare(Quantized(values, scales, BITS[kind]))
+    with LargestResult() as largest:
+        result = method.multiply(x, packed, x.new_empty(8192))
+    assert (name, result.shape, result.dtype) == (f"{kind}-expand", (1, 3, 8192), x.dtype)
+    assert 2**23 < largest.elements <= 2**24
 
 
 @pytest.mark.parametrize("kind", BITS)
