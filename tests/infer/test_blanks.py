@@ -113,6 +113,11 @@ def test_a_filling_ends_at_an_end_marker_and_holds_no_other(glm):
     assert {filling[-1] for filling in fillings}.isdisjoint(range(MASK, EOP))
 
 
+def test_an_end_id_stays_in_the_prompt(glm):
+    (sample,) = samples(glm, prompts=["ab[MASK]ba"], end_id=B, max_new_tokens=1)
+    assert [piece for piece, generated in sample.spans if not generated] == ["ab", "ba"]
+
+
 def test_every_blank_gets_a_token_when_positions_run_out(glm):
     (sample,) = samples(glm, prompts=["x" * 33 + "[MASK]y[MASK]"], temperature=1e6)
     assert (len(sample.completion_ids), sample.completion_ids[3]) == (5, SOP)

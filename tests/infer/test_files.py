@@ -94,6 +94,11 @@ def test_the_shipped_ini_is_read_and_corrected(ini, glm):
     assert "decoder_layers is 70, but the checkpoint's 2" in layers
 
 
+def test_a_checkpoints_own_heads_override_the_ini(ini, glm):
+    request = make_request(glm, InferenceConfig(glm_config=ini(("head_num=4", "head_num=96"))))
+    assert any("head_num is 96, but the checkpoint's 4" in each for each in request.warnings)
+
+
 def test_what_is_set_overrides_the_ini(ini, glm):
     path = ini(("top_p=5.0", "top_p=0"), ("end_id=50256", "end_id=7"))
     request = make_request(glm, InferenceConfig(glm_config=path, tensor=1))
@@ -174,13 +179,14 @@ def test_a_padded_out_file_is_decoded_without_torch(tmp_path):
         [*encode("Hello"), *start, *encode("World!"), 150005, 150005, 0, 0],
         [*encode("We"), *start, 150005, 150005, *encode("the people"), 150005, *encode("of")],
         [*encode("I"), *start, 50256, 50256, *encode("am"), 50256],
+        [*encode("of"), 50256, *encode("the"), 50256],
         [*encode("the"), 150000, *encode("States"), 20002, 150004, *encode("United"), 20002],
     ]
     out = tmp_path / "out"
     out.write_text("".join("".join(f"{token} " for token in line) + "\n" for line in lines))
     code = "import sys; sys.modules['torch'] = None; from snakelm.cli import main; main()"
     command = [sys.executable, "-c", code, "decode", out, "--tokenizer", model, "--end-id", "50256"]
-    texts = ["Hello World!", "We the people", "I am", "the United States"]
+    texts = ["Hello World!", "We the people", "I am", "of the", "the United States"]
     assert subprocess.check_output(command, text=True) == "\n\n".join(texts) + "\n"
 
     out.write_text("20005 999999\n")

@@ -115,6 +115,7 @@ def test_a_model_without_a_tokenizer_takes_ids(tiny, tmp_path, capsys):
         (["--prompt", "a", "--pp", 3], None, "2 layers cannot fill 3 pipeline stages"),
         (["--prompt", "a", "--tp", 3], None, "heads (4) is not divisible by --tp (3)"),
         (["--prompt", "a", "--prompt", "b" * 40, "--tp", 2], None, "prompt 2 has 40 tokens"),
+        (["--prompt", "a", "--heads", 2], None, "records 4 heads"),
         (["--prompt", "a", "--top-p", 5], None, "top_p: should be less than or equal to 1"),
         (["--prompt", "a", "--gemm-profile", "none.json"], None, "cannot read none.json"),
         ([], "1, 2\n3, 257\n", "prompt 2 has the id 257"),

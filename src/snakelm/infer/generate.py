@@ -64,7 +64,7 @@ def decode_file(
 ) -> list[str]:
     """The text of each line of an `out` file. `end_id` is a further id that may pad or end one."""
     if model is not None:
-        found = find_model(model, assumed={"heads": heads} if heads else {})
+        found = find_model(model, assumed={"heads": heads})
         prompting = prompting_of(found, found.read_config(), tokenizer)
     elif tokenizer is not None:
         named = open_tokenizer(tokenizer)

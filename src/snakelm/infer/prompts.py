@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snakelm.config import InferenceConfig
-from snakelm.data.tokenizer import AnyTokenizer, replace_surrogates
+from snakelm.data.tokenizer import replace_surrogates
 from snakelm.errors import UserError
 from snakelm.infer.id_files import read_ids, read_lines
 from snakelm.models.prompting import Prompting
@@ -14,10 +14,6 @@ from snakelm.models.prompting import Prompting
 class Prompt(NamedTuple):
     text: str
     ids: list[int]  # with the markers that the model needs
-
-
-def encode_prompts(texts: Sequence[str], tokenizer: AnyTokenizer) -> list[list[int]]:
-    return [Prompting(tokenizer.vocab_size, tokenizer).encode(text) for text in texts]
 
 
 def gather_prompts(
@@ -51,7 +47,7 @@ def _prompt(number: int, text: str | None, ids: list[int], prompting: Prompting)
         prepared = prompting.prepare(ids)
     except ValueError as error:
         raise UserError(f"prompt {number} {error}") from None
-    return Prompt(prompting.read_line(ids) if text is None else replace_surrogates(text), prepared)
+    return Prompt(prompting.text(ids, []) if text is None else replace_surrogates(text), prepared)
 
 
 def check_ids(ids: Sequence[int], vocab_size: int, owner: str) -> None:

@@ -33,14 +33,14 @@ def make_request(
     heads: int | None = None,
 ) -> Request:
     ini = GlmConfig(Path(settings.glm_config)) if settings.glm_config else None
-    if ini:
-        model, heads = model or ini.model_folder, heads or ini.heads
-    if model is None:
+    if (model := model or (ini.model_folder if ini else None)) is None:
         raise UserError("name a model, or a glm_config.ini that has a model_dir")
-    found = find_model(model, assumed={"heads": heads} if heads else {})
+    found = find_model(model, assumed={"heads": heads or (ini.heads if ini else None)})
     config = found.read_config()
+    if heads not in (None, config.heads):
+        raise UserError(f"{found.folder} records {config.heads} heads. Leave --heads {heads} out.")
     prompting = prompting_of(found, config, tokenizer)
-    warnings = []
+    warnings: list[str] = []
     if ini:
         settings = ini.fill_in(settings, prompting)
         warnings += ini.warnings(config, prompting)

@@ -18,8 +18,7 @@ class Streamer:
 
     def __call__(self, completions: Sequence[list[int]], finished: Sequence[bool]) -> None:
         while (row := self._row) < len(self._prompts):
-            runs = self._prompting.arrange(self._prompts[row], completions[row], finished[row])
-            text = self._prompting.decode([token for run in runs for token in run.ids])
+            text = self._prompting.text(self._prompts[row], completions[row], finished[row])
             if not finished[row]:
                 text = text.rstrip("\ufffd")  # the next token may complete a character
             elif row + 1 < len(self._prompts):

@@ -60,11 +60,13 @@ class Prompting:
         given = [] if len(prompt) == 1 and prompt[0] in self.end_ids else list(prompt)
         return [Run(given, False), Run(without(completion, self.end_ids), True)]
 
-    def spans(
-        self, prompt: Sequence[int], completion: Sequence[int], final: bool = True
-    ) -> list[tuple[str, bool]]:
+    def text(self, prompt: Sequence[int], completion: Sequence[int], final: bool = True) -> str:
+        runs = self.arrange(prompt, completion, final)
+        return self.decode([token for run in runs for token in run.ids])
+
+    def spans(self, prompt: Sequence[int], completion: Sequence[int]) -> list[tuple[str, bool]]:
         """The text in pieces, each with whether it was generated."""
-        runs = [run for run in self.arrange(prompt, completion, final) if run.ids]
+        runs = [run for run in self.arrange(prompt, completion, True) if run.ids]
         ids = [token for run in runs for token in run.ids]
         # Decoded alone, a run may lose the space before it, or half of a character.
         text = self.decode(ids)
@@ -77,7 +79,7 @@ class Prompting:
 
     def read_line(self, line: Sequence[int]) -> str:
         """The text of a line of an `out` file, which may be padded with end ids."""
-        return self.decode([token for run in self.arrange([], line, True) for token in run.ids])
+        return self.decode(without(line, self.end_ids))
 
 
 def without(ids: Sequence[int], unwanted: Collection[int]) -> list[int]:

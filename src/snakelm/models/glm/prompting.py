@@ -72,7 +72,10 @@ class BlankFilling(Prompting):
         runs = self._fill(context, fillings)
         if not final:
             runs.pop()
-        return [Run(without(run.ids, self.end_ids), run.generated) for run in runs]
+        return [Run(without(run.ids, [self._markers.eos]), run.generated) for run in runs]
+
+    def read_line(self, line: Sequence[int]) -> str:
+        return self.text(line, []) if self._markers.sop in line else super().read_line(line)
 
     def _split(self, line: Sequence[int]) -> list[list[int]]:
         """The context, and then each filling."""
