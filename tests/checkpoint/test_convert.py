@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import pytest
 import torch
+from checkpoint.foreign import assert_refused
 from helpers import snakelm
 from infer.tiny_model import CONFIG, END_ID, RandomWeights, byte_tokenizer
 from safetensors.torch import load_file, save_file
@@ -124,13 +125,6 @@ def test_command_converts_but_never_overwrites(native, tmp_path):
     assert {path.name: path.read_bytes() for path in export.iterdir()} == before
 
 
-def assert_refused(source, message, to="native"):
-    before = sorted(source.parent.iterdir())
-    with pytest.raises(UserError, match=message):
-        convert(source, source.parent / "new", to)
-    assert sorted(source.parent.iterdir()) == before
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -166,6 +160,18 @@ def test_damaged_files_are_named(native, export, theirs, tmp_path):
     shard = native / "model-00001.safetensors"
     shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
     assert_refused(native, "model-00001.safetensors does not match its checksum", to="hf")
+
+
+def test_ranks_share_the_checksums(native):
+    shard = native / "model-00001.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
+    stored, failures = find_model(native).open(), 0
+    for rank in range(3):
+        try:
+            stored.check_weights(rank, 3)
+        except UserError:
+            failures += 1
+    assert failures == 1
 
 
 def test_a_pickle_may_hold_only_tensors(theirs, tmp_path):

@@ -56,8 +56,10 @@ def count_layers(keys: Iterable[str]) -> int:
     return max((int(match[1]) + 1 for match in matches if match), default=0)
 
 
-def shard_box(weight: Weight, ranks: int, rank: int, vocabulary_rows: int) -> Box:
-    """They pad the vocabulary otherwise than we do, and so cut it elsewhere."""
+def shard_box(name: str, weight: Weight, ranks: int, rank: int, vocabulary_rows: int) -> Box:
+    """Unlike us, they copy the positions to each rank, and pad the vocabulary to suit the ranks."""
+    if name == "positions.weight":
+        return weight.whole
     if weight.real_rows:
         return share_of(range(vocabulary_rows), ranks, rank), *weight.whole[1:]
     return weight.box(ranks, rank)

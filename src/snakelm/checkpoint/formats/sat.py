@@ -51,7 +51,7 @@ def _places(architecture: Architecture, ranks: int, rank: int, rows: int) -> dic
     return {
         f"transformer.{their_name(name)}": Place(
             name,
-            shard_box(weight, ranks, rank, rows),
+            shard_box(name, weight, ranks, rank, rows),
             Segments.apart(weight) if ".mlp." in name else None,
         )
         for name, weight in architecture.weights.items()

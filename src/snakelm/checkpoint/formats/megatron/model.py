@@ -66,7 +66,7 @@ def _places(
 ) -> dict[str, Place]:
     places = {}
     for name, weight in architecture.weights.items():
-        place = Place(name, shard_box(weight, ranks, rank, rows))
+        place = Place(name, shard_box(name, weight, ranks, rank, rows))
         layer, rest = split_name(name)
         if layer is not None:
             if layer in chunk.layers:
