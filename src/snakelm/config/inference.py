@@ -50,6 +50,14 @@ class InferenceConfig(Section):
     def ranks(self) -> int:
         return self.tensor * self.pipeline
 
+    def as_chosen(self) -> "InferenceConfig":
+        """A resolved run file spells out every default, and those should yield to a glm_config.ini.
+
+        The job's size and the GEMM profile follow from the layout and the dtype, so these do not.
+        """
+        fixed = self.model_dump(include={"tensor", "pipeline", "dtype"})
+        return InferenceConfig(**self.model_dump(exclude_defaults=True) | fixed)
+
     def files(self) -> dict[str, str]:
         """The paths that these settings name, by key."""
         return {key: path for key in _FILE_KEYS if (path := getattr(self, key)) is not None}

@@ -82,7 +82,7 @@ def _load(
     batch = [prompt.ids for prompt in request.prompts[: settings.batch_size]]
     model = load_model(
         checkpoint,
-        Workload.of(batch * settings.beams, settings.max_new_tokens),
+        Workload.of(batch, settings.max_new_tokens, settings.beams),
         mesh.device,
         dtype,
         _usable_timings(profile, mesh, dtype),

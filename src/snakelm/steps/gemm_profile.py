@@ -58,11 +58,9 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
 
 
 def _workload(folder: RunFolder, settings: InferenceConfig) -> Workload:
-    """The first batch of the inference step, where defaults yield to a glm_config.ini."""
-    layout = settings.model_dump(include={"tensor", "pipeline", "dtype"})
-    chosen = InferenceConfig(**settings.model_dump(exclude_defaults=True) | layout)
+    """The first batch of the inference step."""
     try:
-        request = make_request(folder.model, chosen)
+        request = make_request(folder.model, settings.as_chosen())
     except UserError:  # inference will refuse it. Mending a prompt must not need a new profile
         return _USUAL_WORKLOADS[0]
     batch = [prompt.ids for prompt in request.prompts[: request.settings.batch_size]]

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from snakelm.config import InferenceConfig, RunConfig, RunFolder
+from snakelm.config import RunConfig, RunFolder
 from snakelm.console import say
 from snakelm.data.store import DataStore
 from snakelm.files import write_text
@@ -12,19 +12,14 @@ from snakelm.infer.streaming import SEPARATOR
 from snakelm.launch.ranks import current_rank
 from snakelm.tracking.events import log_step
 
-# The job's size and the GEMM profile follow from these, so a glm_config.ini cannot change them.
-_ALWAYS_THE_RUNS = {"tensor", "pipeline", "dtype"}
 _FIGURES = {"prefill_ms", "decode_tokens_per_second", "bandwidth_share"}
 
 
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
-    # The resolved run file spells out every default, and those should yield to a glm_config.ini.
-    chosen = run.inference.model_dump(exclude_defaults=True)
-    settings = InferenceConfig(**chosen | run.inference.model_dump(include=_ALWAYS_THE_RUNS))
     job = partial(
         generate,
         folder.model,
-        settings,
+        run.inference.as_chosen(),
         gemm_profile=folder.gemm_profile,
         device=run.train.device,
         shared_folder=folder.root,
