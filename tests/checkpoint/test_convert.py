@@ -113,6 +113,11 @@ def test_a_run_means_its_newest_committed_checkpoint(tmp_path):
         assert found.run_folder.root == tmp_path / "run"
 
 
+def test_deepspeeds_pointer_does_not_make_a_folder_sats(export):
+    (export / "latest").write_text("global_step500")
+    assert find_model(export).read_config().family == "gpt2"
+
+
 def test_command_converts_but_never_overwrites(native, tmp_path):
     export = tmp_path / "export"
     export.mkdir()

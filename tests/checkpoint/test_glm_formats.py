@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+import zlib
 
 import pytest
 import torch
@@ -14,8 +15,12 @@ from checkpoint.foreign import assert_refused, assert_same, fastertransformer_fi
 from infer.tiny_model import RandomWeights
 from sat_files import native_weights, random_glm, write_sat
 
+from snakelm.checkpoint.containers.archive import TorchArchive
+from snakelm.checkpoint.containers.pickled import PickledFile
 from snakelm.checkpoint.convert import convert
 from snakelm.checkpoint.detect import find_model
+from snakelm.checkpoint.parts import Array, Part, Place
+from snakelm.checkpoint.reading import mapped
 from snakelm.config import ModelConfig
 from snakelm.errors import UserError
 
@@ -80,6 +85,21 @@ def test_torch_loads_our_sat_files_as_sats_own(sat, tmp_path, tp):
             assert_same(torch.load(path, weights_only=True, mmap=mmap)["module"], expected)
         with zipfile.ZipFile(path) as archive:
             assert archive.testzip() is None
+
+
+def test_an_archive_may_pass_4_gib(tmp_path):
+    """The file is sparse: only the frame and the last array are written."""
+    sizes = {"first": 3 << 30, "second": 5 << 30, "last": 3}
+    arrays = {key: Array(key, "int8", (size,)) for key, size in sizes.items()}
+    parts = [Part(Place(key, (range(sizes[key]),)), array) for key, array in arrays.items()]
+    archive = TorchArchive(tmp_path / "large.pt", parts, arrays)
+    with archive.path.open("w+b") as file:
+        archive.write_frame(file, dict.fromkeys(arrays, zlib.crc32(b"abc")))
+        file.seek(archive.parts[-1].values.offset)
+        file.write(b"abc")
+    assert torch._C.PyTorchFileReader(str(archive.path)).get_record("data/2") == b"abc"
+    ours = PickledFile(archive.path)
+    assert mapped(ours.arrays(ours.content)["last"]).tolist() == list(b"abc")
 
 
 def test_our_ft_files_are_fastertransformers_own(sat, tmp_path):

@@ -95,17 +95,18 @@ def test_one_conversion_at_a_time(sat, tmp_path):
     assert convert(sat, tmp_path / "out", "sat", assumed=HEADS).resumed_bytes
 
 
-def test_a_wrong_result_is_never_published(sat, monkeypatch):
+@pytest.mark.parametrize("spoilt", ["dense_h_to_4h.weight.0.1.bin", "final_layernorm.bias.1.bin"])
+def test_a_wrong_result_is_never_published(sat, monkeypatch, spoilt):
     write = writing._write_part
 
     def write_badly(export, part, file, journal):
         write(export, part, file, journal)
-        if part.place.name == "blocks.1.mlp.up.weight":
+        if part.values.key.endswith(spoilt):
             file.seek(part.values.offset + 64)
             file.write(b"\xff\xff")
 
     monkeypatch.setattr(writing, "_write_part", write_badly)
-    assert_refused(sat, "blocks.1.mlp.up.weight reads back", "ft", assumed=HEADS)
+    assert_refused(sat, f"reads back from 2-gpu/.*{spoilt}", "ft", tp=2, assumed=HEADS)
 
 
 def test_too_small_a_disk_is_refused(sat, monkeypatch):

@@ -94,7 +94,7 @@ def convert(
                 say(f"going on with an earlier conversion to {destination}")
             resumed = write_files(export, files, folder, journal)
             writer.describe(folder, files, vocabulary)
-            check_result(export, files, find_model(folder).open())
+            check_result(export, files, folder, journal)
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     except OSError as error:
         raise UserError(

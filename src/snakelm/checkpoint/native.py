@@ -63,7 +63,8 @@ class NativeCheckpoint(Checkpoint):
             self._headers[file] = read_safetensors(self.folder / file)
         arrays = self._headers[file]
         scales = arrays.get(name + SCALES)
-        values = arrays[name + INTEGERS if scales else name]
+        if not (values := arrays.get(name + INTEGERS if scales else name)):
+            raise UserError(f"{self.folder / file} lacks {name}. Copy the checkpoint again.")
         shape = list(values.shape)
         if scales and self.quantization == "int4":
             shape[1] *= 2

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snakelm.checkpoint.containers.plain import Container, crc32_of
+from snakelm.checkpoint.detect import find_model
 from snakelm.checkpoint.export import Export
 from snakelm.checkpoint.parts import Array, Part
 from snakelm.checkpoint.staging import Journal
@@ -34,7 +35,7 @@ def write_files(export: Export, files: Sequence[Container], folder: Path, journa
             path.touch()
             with path.open("r+b") as file:
                 for part in container.parts:
-                    if all(_is_written(array, folder, journal) for array in part.arrays):
+                    if _is_written(part, folder, journal):
                         kept += part.bytes
                     else:
                         _write_part(export, part, file, journal)
@@ -44,22 +45,38 @@ def write_files(export: Export, files: Sequence[Container], folder: Path, journa
     return kept
 
 
-def check_result(export: Export, files: Sequence[Container], result: StoredModel) -> None:
-    """`result` is the new files as any reader opens them. Each bit must be what was meant."""
-    parts = {(p.place.name, p.place.box): p for file in files for p in file.parts}
-    with byte_progress("checking", sum(part.bytes for part in parts.values())) as advance:
-        for (name, (rows, *columns)), part in parts.items():
-            rows = range(rows.start, min(rows.stop, result.architecture.weights[name].shape[0]))
-            step = max(1, _CHECKED_ELEMENTS // max(map(len, columns), default=1))
-            for block in (rows[start : start + step] for start in range(0, len(rows), step)):
-                box = (block, *columns)
-                found = result.read_quantized(name, box) or result.read(name, box)
-                if not _same(found, export.content(part, block)):
-                    raise UserError(
-                        f"{name} reads back from {part.values.file} other than it was written. "
-                        "Check the disk, and that nothing changes the source, and convert again."
-                    )
+def check_result(
+    export: Export, files: Sequence[Container], folder: Path, journal: Journal
+) -> None:
+    """Open the new files as any reader does. Each bit must be what was meant."""
+    result, seen = find_model(folder).open(), set()
+    with byte_progress("checking", bytes_in(files)) as advance:
+        for part in (part for file in files for part in file.parts):
+            # Readers take the first of several copies, so the others are held against the journal.
+            where = (part.place.name, part.place.box)
+            if not (
+                _is_written(part, folder, journal)
+                if where in seen
+                else _reads_back(export, part, result)
+            ):
+                raise UserError(
+                    f"{part.place.name} reads back from {part.values.file} other than it was "
+                    "written. Check the disk, and that nothing changes the source, and try again."
+                )
+            seen.add(where)
             advance(part.bytes)
+
+
+def _reads_back(export: Export, part: Part, result: StoredModel) -> bool:
+    name, (rows, *columns) = part.place.name, part.place.box
+    rows = range(rows.start, min(rows.stop, result.architecture.weights[name].shape[0]))
+    step = max(1, _CHECKED_ELEMENTS // max(map(len, columns), default=1))
+    for start in range(0, len(rows), step):
+        box = (rows[start : start + step], *columns)
+        found = result.read_quantized(name, box) or result.read(name, box)
+        if not _same(found, export.content(part, box[0])):
+            return False
+    return True
 
 
 def _write_part(export: Export, part: Part, file: BinaryIO, journal: Journal) -> None:
@@ -73,9 +90,12 @@ def _write_part(export: Export, part: Part, file: BinaryIO, journal: Journal) ->
         journal.record(_entry(array), crc)
 
 
-def _is_written(array: Array, folder: Path, journal: Journal) -> bool:
-    crc = journal.crcs.get(_entry(array))
-    return crc is not None and crc == crc32_of(folder / array.file, array.offset, array.bytes)
+def _is_written(part: Part, folder: Path, journal: Journal) -> bool:
+    return all(
+        _entry(array) in journal.crcs
+        and journal.crcs[_entry(array)] == crc32_of(folder / array.file, array.offset, array.bytes)
+        for array in part.arrays
+    )
 
 
 def _entry(array: Array) -> str:

@@ -36,7 +36,7 @@ class FoundModel(ABC):
 
     @abstractmethod
     def open(self) -> "StoredModel":
-        """Refuses files that are missing, cut off or of other shapes than the model needs."""
+        """Reads no weights. Call `check_weights` before trusting them."""
 
     def load_tokenizer(self) -> AnyTokenizer | None:
         folders = (self.folder, self.folder.resolve().parent) if self.nested else (self.folder,)

@@ -71,7 +71,9 @@ class SatModel(FoundModel):
 
     @classmethod
     def locate(cls, folder: Path) -> list[Path]:
-        if (latest := folder / _LATEST).is_file():
+        latest = folder / _LATEST
+        # Under DeepSpeed, transformers' Trainer leaves a file of that name too.
+        if latest.is_file() and not latest.read_bytes().startswith(b"global_step"):
             return [pointed_folder(latest, read_pointer(latest))]
         return [folder] if any(folder.glob(_SHARDS)) else []
 
