@@ -1,6 +1,6 @@
 # The FasterTransformer recipe: GLM-130B generates on one node of 8 DCUs (32 GB). Nothing is trained.
-# Set the two paths; docs/glm.md says where the files come from. Unpacking and converting each write
-# 257 GB: about an hour in all at 200 MB/s.
+# Set the two paths; docs/glm.md says where the files come from. Unpacking, converting and checking
+# move about 2 TB: three hours at 200 MB/s.
 model:
   family: glm
   layers: 70
@@ -14,5 +14,6 @@ inference:
   tensor: 8
   dtype: fp16
   start_ids: config/start_ids.csv # or `prompts`, as text
+  batch_size: 1 # the weights leave 2 GiB on a card, and a prompt's cache takes 0.2
   max_new_tokens: 500
   top_p: 0.7

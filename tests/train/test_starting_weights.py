@@ -48,3 +48,11 @@ def test_weights_of_another_shape_are_refused_by_name(tiny, unbroken, out):
         UserError, match=r"model.layers is 3, not 2; model.seq_length is 32, not 16"
     ):
         fine_tune(tiny, out, unbroken, layers=3, seq_length=32)
+
+
+def test_weights_with_another_tokenizer_are_refused(tiny, unbroken, tmp_path, out):
+    convert(unbroken, tmp_path / "stored", "hf")
+    file = tmp_path / "stored/tokenizer.json"
+    file.write_text(file.read_text().replace('"a":', '"aa":'))
+    with pytest.raises(UserError, match="another tokenizer"):
+        fine_tune(tiny, out, tmp_path / "stored")

@@ -41,6 +41,12 @@ def test_a_missing_part_is_named_before_any_job(folder, weights):
     assert not (folder.root / "results/glm_130b").exists()
 
 
+def test_an_id_outside_the_vocabulary_is_refused_before_any_job(folder, weights):
+    (folder.root / "config/start_ids.csv").write_text("20005, 150528, 150001, 150004\n")
+    assert "prompt 1 has the id 150528" in folder.snakemake(TARGET, status=1)
+    assert not (folder.root / "data/weights").exists()
+
+
 @pytest.mark.slow
 def test_sixty_parts_become_text_on_eight_ranks(folder, weights):
     from mlflow import MlflowClient

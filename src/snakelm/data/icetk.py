@@ -39,6 +39,10 @@ class IceTokenizer:
             scratch.write_bytes(self._content)
         write_text(folder / self.files[1], json.dumps({"eos_token": self.end_token}) + "\n")
 
+    def vocabulary(self) -> dict[str, int]:
+        pieces = self._pieces.id_to_piece(list(range(len(self._pieces))))
+        return {piece: number for number, piece in enumerate(pieces, FIRST_TEXT_ID)}
+
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 

@@ -92,6 +92,9 @@ class Tokenizer:
         for name, content in zip(TOKENIZER_FILES, contents, strict=True):
             write_text(folder / name, content)
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
     def to_json(self) -> str:
         """The content of tokenizer.json."""
         return self._backend.to_str()

@@ -9,7 +9,7 @@ from snakelm.data.icetk import IceTokenizer
 from snakelm.data.markers import sole_writer
 from snakelm.data.sources import HubFile
 from snakelm.data.store import DataStore
-from snakelm.data.tokenizer import AnyTokenizer, Tokenizer, tokenizer_files
+from snakelm.data.tokenizer import AnyTokenizer, Tokenizer, load_tokenizer, tokenizer_files
 from snakelm.files import atomic_folder
 
 _GPT2_REPOSITORY = "openai-community/gpt2"
@@ -33,6 +33,14 @@ def stored_tokenizer(setting: TokenizerConfig, store: DataStore) -> Path:
             with atomic_folder(folder) as scratch:
                 tokenizer.save(scratch)
     return folder
+
+
+def tokenizer_at_hand(setting: TokenizerConfig, store: DataStore) -> AnyTokenizer | None:
+    """None if it has yet to be downloaded."""
+    if isinstance(setting, TokenizerFiles):
+        return _from_own_files(setting)
+    folder = store.tokenizer(setting)
+    return load_tokenizer(folder) if _is_complete(folder) else None
 
 
 def gpt2_files(store: DataStore) -> tuple[Path, Path]:

@@ -120,7 +120,6 @@ def load_model(
     tunable.replay((line for timing in timings for line in timing.tuned), device)
 
     held = {name for name, _ in stage.named_parameters()}
-    # The table begins with the embedding, so that is laid out while the device is still empty.
     for name, weight in architecture.weights.items():
         if name not in held:
             continue
@@ -131,11 +130,11 @@ def load_model(
             _adopt_quantized(method, module, quantized_part(source, name, box, quantize, device))
             continue
         # A copy, since a source may give a view of a mapped file, at any alignment.
-        values = source.read(name, box).to(device, DTYPES[dtype], copy=True)
-        if method:
+        values = source.read(name, box).to(DTYPES[dtype], copy=True)
+        if method:  # on the host: a second copy on the device would leave holes in its memory
             assert isinstance(module, Linear | Embedding)
             values = _adopt(method, module, values)
-        setattr(module, attribute, nn.Parameter(values, requires_grad=False))
+        setattr(module, attribute, nn.Parameter(values.to(device), requires_grad=False))
     return LoadedModel(
         stage,
         config.seq_length,

@@ -41,9 +41,9 @@ def generate_on_rank(
         dtype = choose_dtype(settings.dtype, mesh.device)
         with _explain_full_memory("the weights", "Raise --tp or --pp, or use --quantize."):
             model = _load(request, profile, mesh, dtype)
-        # Libraries set themselves up at their first call, which should not count as prefill.
-        warm_up = Decoder(model, InferenceConfig(max_new_tokens=2), Rules(prompting))
-        warm_up.complete([prompting.prepare(prompts[0][:1])])
+            # Libraries set themselves up at their first call, which should not count as prefill.
+            warm_up = Decoder(model, InferenceConfig(max_new_tokens=2), Rules(prompting))
+            warm_up.complete([prompting.prepare(prompts[0][:1])])
 
         decoder = Decoder(model, settings, request.rules)
         streamer = Streamer(prompts, prompting, stream) if stream and mesh.rank == 0 else None

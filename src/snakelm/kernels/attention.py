@@ -108,6 +108,7 @@ def probe_attention(
         try:
             with sdpa_kernel(kernels):
                 fused_attention(query, key, value, dropout, context).sum().backward()
+                F.scaled_dot_product_attention(query[:, :, :1], key, value)  # as in decoding
                 output = fused_attention(query, key, value, 0.0, context)
         except (RuntimeError, ImportError, OSError):
             return "plain"

@@ -84,7 +84,7 @@ class Architecture(ABC):
 
     has_context: ClassVar[bool] = False  # whether the first tokens see each other both ways
     export_format: ClassVar[str] = "hf"  # of a run's model/
-    marker_ids: Sequence[int] = ()  # labels that the training task adds to the text
+    marker_ids: tuple[int, ...] = ()  # labels that the training task adds to the text
 
     def __init__(self, config: ModelConfig) -> None:
         if config.vocab_size is None:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from snakelm.checkpoint.convert import convert
+from snakelm.checkpoint.convert import WRITERS, convert
 from snakelm.config import RunConfig, RunFolder
 from snakelm.console import say
 from snakelm.data.store import DataStore
+from snakelm.data.tokenizer import load_tokenizer
 from snakelm.data.vocabulary import stored_tokenizer
 from snakelm.models import family_of
 from snakelm.steps.decompress_weights import weights_folder
@@ -17,6 +18,8 @@ from snakelm.train.starting import complete_model, find_starting_weights
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     to = family_of(run.model).export_format
     options: dict[str, Any] = {}
+    if "tensor_parallel" in WRITERS[to].abilities:  # then each rank reads only its own files
+        options["tp"] = run.inference.tensor
     if run.trains:
         name = Trained.read(folder.trained).checkpoint
         source = folder.checkpoints / name
@@ -26,9 +29,9 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     with log_step(folder.events("convert"), {"to": to}, {"checkpoint": name}) as log:
         if not run.trains:
             tokenizer = stored_tokenizer(run.tokenizer, store)
-            model = complete_model(run, tokenizer)
-            find_starting_weights(source, model)
-            options = {"assumed": model.model_dump(), "tokenizer": tokenizer}
+            model = complete_model(run, load_tokenizer(tokenizer))
+            find_starting_weights(source, model, tokenizer)
+            options |= {"assumed": model.model_dump(), "tokenizer": tokenizer}
         converted = convert(source, folder.model, to, replace=True, **options)
         log.metrics.update(tensors=converted.tensors, bytes=converted.bytes)
     say(f"exported {name} to {folder.model} ({converted.bytes / 1e6:,.1f} MB)")

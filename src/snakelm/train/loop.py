@@ -92,7 +92,8 @@ def _restore(job: Job, mesh: Mesh) -> tuple[Trainer, list[str]]:
 def _starting_weights(job: Job, mesh: Mesh) -> WeightSource:
     if job.run.weights is None:
         return InitialWeights(job.architecture, job.run.train.seed)
-    stored = find_starting_weights(job.weights or Path(job.run.weights), job.model).open()
+    folder = job.weights or Path(job.run.weights)
+    stored = find_starting_weights(folder, job.model, job.tokenizer).open()
     stored.check_weights(mesh.rank, mesh.layout.ranks)
     return stored
 

@@ -8,6 +8,7 @@ from snakelm.checkpoint.manifest import MANIFEST, Manifest, find_damage, list_ch
 from snakelm.config import RunConfig, RunFolder
 from snakelm.console import say, warn
 from snakelm.data.indexed import TokenFile
+from snakelm.data.tokenizer import load_tokenizer
 from snakelm.launch.ranks import current_rank
 from snakelm.launch.stop import catch_stop_signals
 from snakelm.launch.torchrun import run_on_ranks
@@ -34,7 +35,8 @@ def train(
     """
     with catch_stop_signals():
         folder, rank, started = RunFolder(out), current_rank(), started or time.time()
-        fingerprint, model = TokenFile(token_prefix).fingerprint(), complete_model(run, tokenizer)
+        fingerprint = TokenFile(token_prefix).fingerprint()
+        model = complete_model(run, load_tokenizer(tokenizer))
         job = Job(run, folder, token_prefix, fingerprint, tokenizer, model, started, weights)
         corpus = Corpus(job)
         check_resumable(folder, job.settings, fingerprint)

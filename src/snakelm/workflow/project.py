@@ -92,6 +92,8 @@ class Project:
         for step, name in steps:
             if step == "convert" and not (run := self.runs[name]).trains:
                 check_local_inputs(run)  # Snakemake is about to delete what may be the only copy
+            if step == "inference":
+                self.runs.check_prompts(name)
         live = self._live_steps({name for _, name in steps})
         if self.config.cluster:
             submitted = [job for job in steps if job[0] in SUBMITTED_STEPS and job not in live]

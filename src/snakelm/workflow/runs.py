@@ -12,10 +12,14 @@ from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
 from snakelm.console import warn
 from snakelm.data.indexed import TokenFile, token_paths
 from snakelm.data.store import DataStore, check_local_inputs
+from snakelm.data.vocabulary import tokenizer_at_hand
 from snakelm.data.weights import hub_name, local_weights
 from snakelm.errors import UserError
 from snakelm.files import write_text
+from snakelm.infer.prompts import check_lengths, gather_prompts
+from snakelm.models import architecture_of
 from snakelm.train.job import cannot_resume, check_resumable, flat_settings, idle_changes
+from snakelm.train.starting import complete_model
 from snakelm.workflow.settings import changed_settings
 
 RUN_FILES = Path("config/runs")
@@ -100,6 +104,17 @@ class Runs:
         for name in begun_runs() if self.resolved else run_names():
             with suppress(UserError):
                 yield name, load_run(run_folder(name).config if self.resolved else run_file(name))
+
+    def check_prompts(self, name: str) -> None:
+        """Before the hours of training or converting that come first."""
+        run = self[name]
+        try:
+            if tokenizer := tokenizer_at_hand(run.tokenizer, self.store):
+                model = complete_model(run, tokenizer)
+                prompts = gather_prompts(run.inference, architecture_of(model).prompting(tokenizer))
+                check_lengths(prompts, model.seq_length)
+        except UserError as error:
+            raise UserError(f"{run_file(name)}: {error}") from None
 
     def is_stale(self, name: str, step: str) -> bool:
         return not self.resolved and bool(changed_settings(run_folder(name), step, self[name]))
