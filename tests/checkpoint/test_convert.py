@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 
 from snakelm.checkpoint.convert import convert
 from snakelm.checkpoint.detect import find_model
+from snakelm.checkpoint.staging import staged
 from snakelm.errors import UserError
 
 IDS = torch.randint(257, (2, 40), generator=torch.Generator().manual_seed(1))
@@ -121,7 +122,7 @@ def test_deepspeeds_pointer_does_not_make_a_folder_sats(export):
 def test_command_converts_but_never_overwrites(native, tmp_path):
     export = tmp_path / "export"
     export.mkdir()
-    snakelm("convert", native, ".", "--to", "hf", cwd=export)
+    snakelm("convert", native, export, "--to", "hf")
     before = {path.name: path.read_bytes() for path in export.iterdir()}
     assert {"config.json", "generation_config.json", "tokenizer.json"} < set(before)
 
@@ -185,11 +186,37 @@ def test_a_pickle_may_hold_only_tensors(theirs, tmp_path):
     assert_refused(tmp_path / "model", "holds more than tensors")
 
 
+def test_a_pickle_may_hold_tensors_with_attributes(theirs, tmp_path):
+    """Megatron's optimiser saves such."""
+    theirs.config.save_pretrained(tmp_path / "model")
+    tensors = {name: values.clone() for name, values in theirs.state_dict().items()}
+    tensors["transformer.wpe.weight"] = torch.nn.Parameter(tensors["transformer.wpe.weight"])
+    for values in tensors.values():
+        values.tensor_model_parallel = True
+    torch.save(tensors, tmp_path / "model" / "pytorch_model.bin")
+    convert(tmp_path / "model", tmp_path / "native", "native")
+    assert tensors_in(tmp_path / "native")["positions.weight"].equal(theirs.transformer.wpe.weight)
+
+
+def test_a_file_put_in_the_destination_meanwhile_is_kept(tmp_path):
+    (tmp_path / "new").mkdir()
+    with pytest.raises(OSError, match="not empty"), staged(tmp_path / "new", "", 0, replace=False):
+        (tmp_path / "new/notes.txt").touch()
+    assert (tmp_path / "new/notes.txt").exists()
+
+
+def test_a_tokenizer_too_large_for_the_model_is_refused(native, gpt2_tokenizer):
+    assert_refused(native, "needs a vocabulary of 50257", tokenizer=gpt2_tokenizer)
+
+
 def test_what_is_no_model_or_no_format_is_refused(native, tmp_path, monkeypatch):
     assert_refused(native, "--to gguf.*hf, native, megatron, sat or ft", to="gguf")
     assert_refused(native / "manifest.json", "is a file")
     (tmp_path / "results").mkdir()
     assert_refused(tmp_path / "results", "holds no model")
+    monkeypatch.chdir(tmp_path / "results")
+    with pytest.raises(UserError, match="Give a new folder in it"):
+        convert(native, tmp_path / "results", "hf")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="no folder results/dmeo"):
         find_model("results/dmeo")

@@ -128,19 +128,20 @@ def test_the_rows_after_icetks_ids_survive(tmp_path):
     assert_same(weights_in(tmp_path / "b"), native_weights(tensors))
 
 
-def test_ft_gets_fp16_unless_told_otherwise(tmp_path, capsys):
+def test_ft_is_exact_unless_told_to_round(tmp_path, capsys):
     config = ModelConfig(family="glm", layers=1, hidden_size=8, heads=2, vocab_size=263)
     ours = RandomWeights(config)
     native = ours.save(tmp_path / "native")
-    convert(native, tmp_path / "half", "ft")
-    assert "rounded to fp16" in capsys.readouterr().err
+    convert(native, tmp_path / "half", "ft", dtype="fp16")
     assert_same(weights_in(tmp_path / "half"), {k: v.half() for k, v in ours.tensors.items()})
-    convert(native, tmp_path / "full", "ft", dtype="fp32")
+    convert(native, tmp_path / "full", "ft")
+    assert "add --dtype fp16" in capsys.readouterr().err
     assert_same(weights_in(tmp_path / "full"), ours.tensors)
 
     assert_refused(native, "only fp16 or fp32", "ft", dtype="bf16")
     ours.tensors["final_norm.bias"][3] = -1e6
-    assert_refused(ours.save(tmp_path / "large"), "final_norm.bias .* too large for float16", "ft")
+    large = ours.save(tmp_path / "large")
+    assert_refused(large, "final_norm.bias .* too large for float16", "ft", dtype="fp16")
 
 
 def test_a_model_is_found_above_and_below_its_folder(sat, ft, tmp_path):

@@ -31,7 +31,7 @@ def test_every_format_gives_the_start_that_the_checkpoint_does(tiny, tmp_path, o
     expected = fine_tune(tiny, tmp_path / "direct", tmp_path / "base", family=family)
     assert expected[0] < curve(tmp_path / "base")[0] - 1
     losses = fine_tune(tiny, out, tmp_path / "stored.tar.gz", family=family)
-    assert losses == pytest.approx(expected, rel=1e-6 if to != "ft" else 1e-3)  # that one is fp16
+    assert losses == expected
 
 
 def test_the_weights_are_needed_only_until_the_first_checkpoint(tiny, unbroken, tmp_path, out):

@@ -1,6 +1,7 @@
 """Conversion: any format is read as the sharding table describes it, and written as any other."""
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,7 @@ from snakelm.checkpoint.staging import Journal, staged
 from snakelm.checkpoint.writing import bytes_in, check_result, write_files
 from snakelm.config import ModelConfig
 from snakelm.console import say, warn
-from snakelm.data.tokenizer import AnyTokenizer, load_tokenizer
+from snakelm.data.tokenizer import AnyTokenizer, open_tokenizer
 from snakelm.errors import UserError
 from snakelm.kernels.quantized import BITS
 from snakelm.models.weights import StoredModel, WeightSource
@@ -63,7 +64,7 @@ def convert(
 ) -> Converted:
     """Write the model that `find_model` finds. Only with `replace` may `destination` be in use.
 
-    `tokenizer` is a folder whose tokenizer takes the place of the source's.
+    `tokenizer` names one that takes the place of the source's.
     """
     _check_choice("--to", to, WRITERS)
     _check_choice("--quantize", quantize, BITS)
@@ -71,13 +72,17 @@ def convert(
     vacant = not destination.exists() or (destination.is_dir() and not any(destination.iterdir()))
     if not (vacant or replace):
         raise UserError(f"{destination} already exists. Give a new or empty folder.")
-    vocabulary = load_tokenizer(tokenizer) if tokenizer else None
+    if destination.resolve() == Path.cwd() or os.path.ismount(destination):
+        raise UserError(f"{destination} cannot be replaced as a whole. Give a new folder in it.")
+    vocabulary = open_tokenizer(tokenizer) if tokenizer else None
     known = {"vocab_size": vocabulary.vocab_size} if vocabulary else {}
     model = find_model(source, known | {k: v for k, v in assumed.items() if v is not None})
     old, new = model.folder.resolve(), destination.resolve()
     if old.is_relative_to(new) or new.is_relative_to(old):
         raise UserError(f"{destination} would change the source, {old}. Give a folder beside it.")
 
+    if vocabulary:
+        model.check_tokenizer(vocabulary, tokenizer)
     layout = Layout(tp, pp, shard_bytes)
     _check_fit(to, model.read_config(), layout, quantize)
     checkpoint = model.open()
@@ -87,9 +92,10 @@ def convert(
     if not (vocabulary := vocabulary or model.load_tokenizer()):
         warn(f"{model.folder} has no tokenizer, so {destination} gets none")
     checkpoint.check_weights()
+    fingerprint = _fingerprint(old, export, files)
 
     try:
-        with staged(new, _fingerprint(old, export, files), bytes_in(files)) as (folder, journal):
+        with staged(new, fingerprint, bytes_in(files), replace) as (folder, journal):
             if journal.crcs:
                 say(f"going on with an earlier conversion to {destination}")
             resumed = write_files(export, files, folder, journal)
@@ -153,9 +159,13 @@ def _export_of(
     elif source.quantization not in (None, quantization):
         warn(f"{source.quantization} weights are quantised a second time. Prefer the originals.")
     if writer.dtype and not dtype:
-        dtype, stored = writer.dtype, source.read("tokens.weight", (range(1), range(1))).dtype
-        if stored != _DTYPES[dtype]:
-            warn(f"the weights are rounded to {dtype}, the only dtype that {writer.title} loads")
+        stored = source.read("tokens.weight", (range(1), range(1))).dtype
+        dtype = writer.dtype if stored == _DTYPES[writer.dtype] else "fp32"  # which loses nothing
+        if dtype != writer.dtype:
+            warn(
+                f"the weights are kept exact, in fp32, but {writer.title} itself loads only "
+                f"{writer.dtype}. For that, add --dtype {writer.dtype}."
+            )
     return Export(source, _DTYPES[dtype] if dtype else None, quantization, bool(quantize))
 
 

@@ -23,8 +23,10 @@ class Journal:
 
 
 @contextmanager
-def staged(destination: Path, fingerprint: str, size: int) -> Iterator[tuple[Path, Journal]]:
-    """Yield a folder that replaces `destination` if the block succeeds.
+def staged(
+    destination: Path, fingerprint: str, size: int, replace: bool
+) -> Iterator[tuple[Path, Journal]]:
+    """Yield a folder that becomes `destination` if the block succeeds, or replaces it.
 
     It holds what an earlier attempt with this fingerprint left. A UserError discards it, since
     the next attempt would end the same way.
@@ -54,10 +56,10 @@ def staged(destination: Path, fingerprint: str, size: int) -> Iterator[tuple[Pat
             raise
         for entry in (*folder.rglob("*"), folder):
             flush_to_disk(entry)
-        if destination.exists():
+        if replace and destination.exists():
             shutil.rmtree(root / "replaced", ignore_errors=True)
             destination.rename(root / "replaced")
-        folder.rename(destination)
+        folder.rename(destination)  # it fails if anything has been put there meanwhile
     shutil.rmtree(root, ignore_errors=True)
 
 

@@ -29,7 +29,7 @@ def convert(
         str | None, typer.Option(metavar="fp16|bf16|fp32", help="Round or widen the weights.")
     ] = None,
     tokenizer: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="A tokenizer to use instead of SRC's.")
+        Path | None, typer.Option(metavar="PATH", help="A tokenizer to use instead of SRC's.")
     ] = None,
 ) -> None:
     """Convert a model, with its tokenizer, to another format or layout. Run it again to resume."""

@@ -31,7 +31,7 @@ def status(
     if as_json:
         print(json.dumps({"workflows": workflows, "runs": list(map(asdict, runs))}, indent=2))
         return
-    print(*runs or ["No run has begun in this folder."], sep="\n\n", end="\n\n")
+    print("\n\n".join(map(str, runs)) or "No run has begun in this folder.", end="\n\n")
     if workflows:
         print(f"The workflow is running, as process {' and '.join(workflows)}.")
     elif any(run.state != "complete" for run in runs):

@@ -119,6 +119,15 @@ def load_tokenizer(folder: Path) -> AnyTokenizer:
     return IceTokenizer(icetk) if icetk.exists() else Tokenizer.load(folder)
 
 
+def open_tokenizer(path: Path) -> AnyTokenizer:
+    """`path` is icetk's ice_text.model, a tokenizer.json, or a folder with a tokenizer."""
+    if path.is_dir():
+        return load_tokenizer(path)
+    if path.name == "tokenizer.json" and path.exists():  # its end token is named beside it
+        return Tokenizer.load(path.parent)
+    return Tokenizer.from_json(path) if path.suffix == ".json" else IceTokenizer(path)
+
+
 def tokenizer_files(folder: Path) -> tuple[str, ...]:
     """The names of what a tokenizer's `save` put there."""
     return (IceTokenizer if (folder / MODEL_FILE).exists() else Tokenizer).files

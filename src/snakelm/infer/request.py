@@ -6,8 +6,7 @@ from pathlib import Path
 
 from snakelm.checkpoint.detect import FoundModel, find_model
 from snakelm.config import InferenceConfig, ModelConfig
-from snakelm.data.icetk import IceTokenizer
-from snakelm.data.tokenizer import AnyTokenizer, Tokenizer, load_tokenizer
+from snakelm.data.tokenizer import open_tokenizer
 from snakelm.errors import UserError
 from snakelm.infer.glm_config import GlmConfig
 from snakelm.infer.prompts import Prompt, check_ids, check_lengths, gather_prompts, room_warnings
@@ -60,22 +59,8 @@ def prompting_of(found: FoundModel, config: ModelConfig, tokenizer: Path | None)
     if tokenizer is None:
         return architecture.prompting(found.load_tokenizer())
     named = open_tokenizer(tokenizer)
-    assert config.vocab_size is not None
-    if (needed := architecture.vocab_size_for(named.vocab_size)) > config.vocab_size:
-        raise UserError(
-            f"{tokenizer} needs a vocabulary of {needed}, and {found.folder} has "
-            f"{config.vocab_size}. Name the tokenizer that the model was trained with."
-        )
+    found.check_tokenizer(named, tokenizer)
     return architecture.prompting(named)
-
-
-def open_tokenizer(path: Path) -> AnyTokenizer:
-    """`path` is icetk's ice_text.model, a tokenizer.json, or a folder with a tokenizer."""
-    if path.is_dir():
-        return load_tokenizer(path)
-    if path.name == "tokenizer.json" and path.exists():  # its end token is named beside it
-        return Tokenizer.load(path.parent)
-    return Tokenizer.from_json(path) if path.suffix == ".json" else IceTokenizer(path)
 
 
 def _check_layout(config: ModelConfig, settings: InferenceConfig) -> None:

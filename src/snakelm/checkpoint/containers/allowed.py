@@ -22,6 +22,8 @@ STORAGES = {
     "LongStorage": "int64",
 }
 
+_PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
+
 # What trainers save beside the weights: their flags, random states and loss scalers.
 _HARMLESS = {
     "argparse": "Namespace",
@@ -36,7 +38,8 @@ _HARMLESS = {
     "numpy": "ndarray dtype",
     "numpy.core.multiarray numpy._core.multiarray": "_reconstruct scalar",
     "numpy.core.numeric numpy._core.numeric": "_frombuffer",
-    "torch": "Size device " + " ".join(ITEM_BYTES),
+    "torch": "Size Tensor device " + " ".join(ITEM_BYTES),
+    "torch.nn.parameter": "Parameter",
     "megatron.core.enums megatron.model.enums megatron.enums": (
         "ModelType AttnMaskType AttnType LayerType PositionEmbeddingType"
     ),
@@ -100,8 +103,11 @@ class Unpickler(pickle.Unpickler):
             return lambda storage, first, shape, strides, *_: SavedTensor(
                 storage, first, tuple(shape), tuple(strides)
             )
-        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+        if module == "torch._utils" and name in _PARAMETERS:
             return lambda tensor, *_: tensor
+        # A tensor with attributes, as Megatron's master weights have. `rebuild` is one of ours.
+        if module == "torch._tensor" and name in ("_rebuild_from_type", "_rebuild_from_type_v2"):
+            return lambda rebuild, _kind, arguments, _attributes: rebuild(*arguments)
         if module in ("torch", "torch.cuda") and name in STORAGES:
             return STORAGES[name]
         if (module, name) == ("collections", "OrderedDict"):

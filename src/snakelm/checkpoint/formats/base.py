@@ -10,6 +10,8 @@ from snakelm.checkpoint.containers.plain import Container
 from snakelm.checkpoint.containers.safetensors import SHARD_BYTES
 from snakelm.config import ModelConfig, RunFolder
 from snakelm.data.tokenizer import AnyTokenizer, has_tokenizer, load_tokenizer
+from snakelm.errors import UserError
+from snakelm.models import family_of
 
 if TYPE_CHECKING:
     from snakelm.checkpoint.export import Export
@@ -41,6 +43,15 @@ class FoundModel(ABC):
     def load_tokenizer(self) -> AnyTokenizer | None:
         folders = (self.folder, self.folder.resolve().parent) if self.nested else (self.folder,)
         return next(map(load_tokenizer, filter(has_tokenizer, folders)), None)
+
+    def check_tokenizer(self, tokenizer: AnyTokenizer, path: Path | None) -> None:
+        config = self.read_config()
+        assert config.vocab_size is not None
+        if (needed := family_of(config).vocab_size_for(tokenizer.vocab_size)) > config.vocab_size:
+            raise UserError(
+                f"{path} needs a vocabulary of {needed}, and {self.folder} has "
+                f"{config.vocab_size}. Name the tokenizer that the model was trained with."
+            )
 
     @property
     def run_folder(self) -> RunFolder | None:

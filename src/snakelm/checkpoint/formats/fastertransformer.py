@@ -151,7 +151,7 @@ class FasterTransformerWriter(Writer):
 
     def files(self) -> Sequence[Container]:
         if self.export.dtype_of("tokens.weight") not in _DTYPES.values():
-            raise UserError(f"{self.title}'s files hold only fp16 or fp32. Leave out --dtype.")
+            raise UserError(f"{self.title}'s files hold only fp16 or fp32. Change --dtype.")
         return [
             Container(self._folder / name, [self.export.plain_part(place, name)])
             for name, place in _places(self.architecture, self.layout.tensor).items()
