@@ -6,11 +6,11 @@ qos: null
 
 # What the steps run in, with or without a cluster. With nothing set, it is Snakemake's own Python.
 runtime:
-  image: null # such as /shared/images/pytorch-dtk26.04.sif
+  image: null # such as /cluster/images/pytorch-dtk26.04.sif
   # python: /opt/vendor/bin/python3 # the vendor's Python, in the image or instead of one
   # env_script: /opt/dtk/env.sh # sourced first, inside the image if there is one
   # modules: [apptainer] # or, without an image, [compiler/dtk/26.04]
-  # mounts: [/shared/corpora:ro]
+  # mounts: [/cluster/corpora:ro]
   # variables:
   #   NCCL_SOCKET_IFNAME: ib0
   #   NCCL_IB_HCA: mlx5_0

@@ -47,14 +47,14 @@ class Run:
 def slow_site(folder, **site):
     variables = {"PYTHONPATH": str(Path(__file__).with_name("slowed"))}
     nodes = {"count": 4, "memory_gb_per_task": 2, "cpus_per_task": 1}
-    classes = {"cpu": {}, "default": nodes, "brief": nodes | {"time_limit_minutes": 1}}
+    classes = {"cpu": {}, "default": nodes, "brief": nodes | {"time_limit_minutes": 2}}
     folder.write("config/site.yaml", {"runtime": {"variables": variables}, "nodes": classes} | site)
 
 
 def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab, tiny, tmp_path):
     from mlflow import MlflowClient
 
-    slow_site(folder, placement={"runs": {"limited": "brief"}}, stop_margin_minutes=0.5)
+    slow_site(folder, placement={"runs": {"limited": "brief"}}, stop_margin_minutes=1)
     runs = [Run(folder, lab, tiny, name) for name in ("limited", "requeued", "orphaned")]
     limited, requeued, orphaned = runs
     targets = [f"results/{run.name}/trained.json" for run in runs]
