@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 import pytest
 from tiny import Tiny
@@ -7,6 +8,7 @@ from snakelm.config import RunFolder, load_run
 from snakelm.config.paths import shipped_project
 from snakelm.data.store import DataStore
 from snakelm.data.vocabulary import stored_tokenizer
+from snakelm.launch import torchrun
 from snakelm.steps.preprocess import prepare
 
 pytest_plugins = ["containers"]
@@ -14,6 +16,15 @@ pytest_plugins = ["containers"]
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("SNAKELM_DATA_DIR", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_fork_server():
+    """It starts once, so it must preload what the ranks of any later test will import."""
+    start = torchrun._start_fork_server
+    modules = [f"snakelm.{name}" for name in ("train.loop", "train.twin", "infer.rank")]
+    with patch.object(torchrun, "_start_fork_server", lambda own: start([*own, *modules])):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,9 @@ def test_a_missing_package_is_named(monkeypatch):
 
 
 def test_the_floors_are_those_that_the_package_declares():
-    declared = dict(re.findall(r"([\w-]+)>=([\d.]+)", " ".join(metadata.requires("snakelm"))))
+    declared = dict(
+        re.findall(r"([\w-]+)(?:<\S+,)?>=([\d.]+)", " ".join(metadata.requires("snakelm")))
+    )
     for name, floor in PACKAGE_FLOORS.items():
         assert floor == declared.get(name, declared.get(name.replace("_", "-"))), name
 

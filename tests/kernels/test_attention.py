@@ -28,7 +28,7 @@ def missing_library(*arguments):
     raise RuntimeError("No matching libraries found for flash_attn_2_cuda*.so")
 
 
-def wrong_answer(query, key, value, dropout=0.0):
+def wrong_answer(query, key, value, *options):
     return value * 1
 
 

@@ -116,12 +116,13 @@ def test_padding_never_reaches_the_loss(tiny, tensor):
     assert loss == pytest.approx(math.log(257), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
         pytest.param({"tensor": 2, "pipeline": 2}, id="2x2"),
-        pytest.param(LAYOUT_3D, id="zero", marks=pytest.mark.slow),
-        pytest.param(LAYOUT_3D | {"zero": 0, "sequence": True}, id="sp", marks=pytest.mark.slow),
+        pytest.param(LAYOUT_3D, id="zero"),
+        pytest.param(LAYOUT_3D | {"zero": 0, "sequence": True}, id="sp"),
     ],
 )
 def test_with_dropout_resuming_is_exact_and_copies_stay_identical(tiny, tmp_path, layout):
