@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
@@ -126,8 +126,31 @@ class Architecture(ABC):
         shape, std = (self.padded_vocab_size, self.config.hidden_size), self.config.init_std
         return Weight(shape, axis=0, tied=True, std=std, real_rows=self.vocab_size)
 
-    def in_each_layer(self, block: Mapping[str, Weight]) -> dict[str, Weight]:
-        layers = range(self.config.layers)
+    def norm(self, name: str) -> dict[str, Weight]:
+        shape = (self.config.hidden_size,)
+        return {f"{name}.weight": Weight(shape, mean=1.0), f"{name}.bias": Weight(shape)}
+
+    def blocks(self, gated: bool = False) -> dict[str, Weight]:
+        """Layers of self-attention and an MLP, each with a norm, and with biases throughout."""
+        config = self.config
+        hidden, ffn, std = config.hidden_size, config.ffn_size, config.init_std
+        # Each layer adds to the residual stream twice; this keeps the sum's size level with depth.
+        output_std = std / math.sqrt(2 * config.layers)
+        qkv = Fused(segments=3, groups=config.heads)
+        up, gate = (2 * ffn, Fused(segments=2, groups=ffn)) if gated else (ffn, None)
+        block = {
+            **self.norm("attention_norm"),
+            "attention.qkv.weight": Weight((3 * hidden, hidden), axis=0, fused=qkv, std=std),
+            "attention.qkv.bias": Weight((3 * hidden,), axis=0, fused=qkv),
+            "attention.out.weight": Weight((hidden, hidden), axis=1, std=output_std),
+            "attention.out.bias": Weight((hidden,)),
+            **self.norm("mlp_norm"),
+            "mlp.up.weight": Weight((up, hidden), axis=0, fused=gate, std=std),
+            "mlp.up.bias": Weight((up,), axis=0, fused=gate),
+            "mlp.down.weight": Weight((hidden, ffn), axis=1, std=output_std),
+            "mlp.down.bias": Weight((hidden,)),
+        }
+        layers = range(config.layers)
         return {f"blocks.{i}.{name}": weight for i in layers for name, weight in block.items()}
 
     def layer_flops(self) -> list[int]:

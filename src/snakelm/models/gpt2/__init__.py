@@ -1,9 +1,8 @@
 """GPT-2: its sharding table. The modules are in `modules.py`."""
 
-import math
 from typing import TYPE_CHECKING
 
-from snakelm.models.architecture import Architecture, Fused, Weight
+from snakelm.models.architecture import Architecture, Weight
 
 if TYPE_CHECKING:
     from snakelm.kernels.attention import AttentionKind
@@ -12,32 +11,12 @@ if TYPE_CHECKING:
 
 class GPT2Architecture(Architecture):
     def declare_weights(self) -> dict[str, Weight]:
-        config = self.config
-        hidden, ffn, std = config.hidden_size, config.ffn_size, config.init_std
-        # Each layer adds to the residual stream twice; this keeps the sum's size level with depth.
-        output_std = std / math.sqrt(2 * config.layers)
-        qkv = Fused(segments=3, groups=config.heads)
-        gain, bias = Weight((hidden,), mean=1.0), Weight((hidden,))
-        block = {
-            "attention_norm.weight": gain,
-            "attention_norm.bias": bias,
-            "attention.qkv.weight": Weight((3 * hidden, hidden), axis=0, fused=qkv, std=std),
-            "attention.qkv.bias": Weight((3 * hidden,), axis=0, fused=qkv),
-            "attention.out.weight": Weight((hidden, hidden), axis=1, std=output_std),
-            "attention.out.bias": bias,
-            "mlp_norm.weight": gain,
-            "mlp_norm.bias": bias,
-            "mlp.up.weight": Weight((ffn, hidden), axis=0, std=std),
-            "mlp.up.bias": Weight((ffn,), axis=0),
-            "mlp.down.weight": Weight((hidden, ffn), axis=1, std=output_std),
-            "mlp.down.bias": bias,
-        }
+        positions = (self.config.seq_length, self.config.hidden_size)
         return {
             "tokens.weight": self.token_embedding(),
-            "positions.weight": Weight((config.seq_length, hidden), axis=0, std=std),
-            **self.in_each_layer(block),
-            "final_norm.weight": gain,
-            "final_norm.bias": bias,
+            "positions.weight": Weight(positions, axis=0, std=self.config.init_std),
+            **self.blocks(),
+            **self.norm("final_norm"),
         }
 
     def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":
