@@ -40,7 +40,7 @@ def kill(process, with_ranks):
 
     def is_alive(member):
         with suppress(psutil.NoSuchProcess):
-            return member.status() != psutil.STATUS_ZOMBIE
+            return member.status() != psutil.STATUS_ZOMBIE or member.num_threads() > 1
 
     wait_until(lambda: not any(map(is_alive, family)), seconds=20)
 
