@@ -164,6 +164,7 @@ def test_one_process_gives_sats_logits(oracle, attention):
     assert found.max() < 1e-4
 
 
+@pytest.mark.slow
 def test_every_layout_gives_sats_logits(oracle):
     found = run_on_ranks(partial(differences_on_ranks, *oracle), 8, ["snakelm.parallel.tensor"])
     print(f"by TP and PP, without and with the cache: {found}")

@@ -123,6 +123,7 @@ def test_every_blank_gets_a_token_when_positions_run_out(glm):
     assert (len(sample.completion_ids), sample.completion_ids[3]) == (5, SOP)
 
 
+@pytest.mark.slow
 def test_the_command_streams_from_a_pipeline_what_one_process_gives(glm, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n\n".join(PROMPTS))
     flags = ["--prompts-file", tmp_path / "prompts.txt", "--max-new-tokens", 6, "--beams", 2]

@@ -56,6 +56,7 @@ def test_gpt2_gives_the_tokens_of_transformers_in_a_batch(expected, ranks, tmp_p
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_gpt2_gives_the_tokens_of_transformers_alone(expected, ranks):
     settings = InferenceConfig(prompts=PROMPTS[:1], greedy=True, max_new_tokens=12, tensor=ranks)
     assert ids_of(generate(GPT2, settings, device="cpu")) == expected[0][:1]
@@ -73,6 +74,7 @@ def test_a_sample_does_not_depend_on_ranks_or_format(tiny, tmp_path):
         assert shared.samples == alone.samples
 
 
+@pytest.mark.slow
 def test_under_a_launcher_only_the_first_rank_prints_and_writes(tiny, tmp_path):
     (tmp_path / "ids.csv").write_text("5, 80,200\n\n17\n")
     command = [*SNAKELM, "generate", tiny, "--start-ids", "ids.csv", "--tp", "2", "--device", "cpu"]

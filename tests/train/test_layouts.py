@@ -78,6 +78,7 @@ def test_verify_finds_a_planted_fault(tiny, method, layout):
     assert "FAILED" in str(comparison)
 
 
+@pytest.mark.slow
 def test_verify_command(tiny, tmp_path):
     (tmp_path / "run.yaml").write_text(dump_run(tiny.run(train={"precision": "fp16"})))
     output = snakelm("verify", tmp_path / "run.yaml", "--set", "parallel.tensor=2").stdout
@@ -86,6 +87,7 @@ def test_verify_command(tiny, tmp_path):
     assert output.count(" ok") == 8
 
 
+@pytest.mark.slow
 def test_a_3d_run_gives_the_losses_and_weights_of_one_process(tiny, unbroken, out):
     tiny.train(out, parallel=LAYOUT_3D, train={"recompute": True, "eval_every": 10})
     assert_equivalent(out, unbroken)
@@ -93,6 +95,7 @@ def test_a_3d_run_gives_the_losses_and_weights_of_one_process(tiny, unbroken, ou
     assert ours == pytest.approx(theirs, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_validating_does_not_disturb_an_interleaved_run(tiny, tmp_path):
     layout = {"data": 2, "pipeline": 2, "zero": 1, "schedule": "interleaved"}
     tiny.train(tmp_path / "one", model={"layers": 5})

@@ -142,6 +142,7 @@ def test_damage_falls_back_to_the_checkpoint_before(tiny, unbroken, out, file, d
     assert_identical(out, unbroken)
 
 
+@pytest.mark.slow
 def test_a_shard_that_another_rank_checks_is_named(tiny, out):
     settings = {"parallel": {"tensor": 2}, "train": {"steps": 4, "save_every": 2}}
     tiny.train(out, **settings)

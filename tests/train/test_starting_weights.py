@@ -23,6 +23,7 @@ def fine_tune(tiny, out, weights, steps=2, **model):
 @pytest.mark.parametrize(
     ("family", "to"), [("gpt2", "hf"), ("gpt2", "megatron"), ("glm", "sat"), ("glm", "ft")]
 )
+@pytest.mark.slow
 def test_every_format_gives_the_start_that_the_checkpoint_does(tiny, tmp_path, out, family, to):
     tiny.train(tmp_path / "base", model={"family": family})
     convert(tmp_path / "base", tmp_path / "stored", to)

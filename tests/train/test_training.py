@@ -77,6 +77,7 @@ def test_two_data_parallel_ranks_train_as_one(tiny, unbroken, out):
     assert ours == pytest.approx(theirs, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_dropout_masks_do_not_depend_on_data_ranks_stages_or_recomputation(
     tiny, unbroken, tmp_path
 ):
