@@ -160,7 +160,7 @@ def _memory_gb_per_task(step: str, run: RunConfig) -> float:
     if step == "pretrain":  # a save copies the rank's weights and both moments to the host
         return _BASE_MEMORY_GB + 3 * _weights_gb(run) / run.parallel.ranks
     # The others hold a few tensors at a time, and none is larger than a layer.
-    return _BASE_MEMORY_GB + 2 * _weights_gb(run) / run.model.layers
+    return _BASE_MEMORY_GB + 2 * _weights_gb(run) / run.model.depth
 
 
 def _enough_minutes(step: str, run: RunConfig) -> float:

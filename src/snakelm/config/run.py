@@ -1,86 +1,28 @@
 """A run file: its sections, and the checks that span them."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    Tag,
-    field_validator,
     model_validator,
 )
 
+from snakelm.config.data import DataConfig as DataConfig
+from snakelm.config.data import TokenizerConfig as TokenizerConfig
+from snakelm.config.data import TokenizerFiles as TokenizerFiles
 from snakelm.config.inference import InferenceConfig
+from snakelm.config.measure import MeasureConfig
 from snakelm.config.model import ModelConfig, Probability
 from snakelm.config.section import Section, Seed
+from snakelm.config.sweep import SweepConfig
 from snakelm.errors import UserError
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 LARGEST_DERIVED_MICRO_BATCH = 8
-
-
-class DataConfig(Section):
-    dataset: str | None = None  # an entry of config/datasets.yaml, which fills in the keys below
-    source: str | None = None  # a path, glob, URL, hf://OWNER/REPO/FILE or pypi:NAME==VERSION
-    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
-    members: str | None = None  # a glob that picks files out of an archive
-    text_key: str = "text"
-    credit: str | None = None
-    prefix: str | None = None  # existing .bin and .idx files, without the extension
-    split: str = "949,50,1"
-
-    @model_validator(mode="after")
-    def _check_one_origin(self) -> "DataConfig":
-        if (self.source is None) == (self.prefix is None):
-            raise ValueError("give exactly one of dataset, source and prefix")
-        return self
-
-    @field_validator("split")
-    @classmethod
-    def _check_split(cls, split: str) -> str:
-        number = r"\s*(\d+\.?\d*|\.\d+)\s*"
-        if not re.fullmatch(f"{number}([,/]{number}){{0,2}}", split) or not _shares(split)[0]:
-            raise ValueError(f"{split!r} should be shares for training, validation, test: 949,50,1")
-        return split
-
-    @property
-    def split_shares(self) -> list[float]:
-        """Training, validation and test shares, as written."""
-        return _shares(self.split)
-
-
-def _shares(split: str) -> list[float]:
-    return [*map(float, re.split("[,/]", split)), 0.0, 0.0][:3]
-
-
-class TokenizerFiles(Section):
-    """The user's own tokenizer: GPT-2-style BPE files, a tokenizer.json, or icetk's model."""
-
-    vocab: str | None = None
-    merges: str | None = None
-    file: str | None = None
-    icetk: str | None = None
-    end_token: str = "<|endoftext|>"
-
-    @model_validator(mode="after")
-    def _check_files(self) -> "TokenizerFiles":
-        kinds = sum(name is not None for name in (self.vocab, self.file, self.icetk))
-        if kinds != 1 or (self.vocab is None) != (self.merges is None):
-            raise ValueError(
-                "give either vocab and merges, file (a tokenizer.json) or icetk (ice_text.model)"
-            )
-        return self
-
-
-TokenizerConfig = Annotated[
-    Annotated[Literal["gpt2"], Tag("<name>")] | Annotated[TokenizerFiles, Tag("<files>")],
-    Discriminator(lambda value: "<name>" if isinstance(value, str) else "<files>"),
-]
 
 
 class TrainConfig(Section):
@@ -163,6 +105,8 @@ class RunConfig(Section):
     train: TrainConfig = TrainConfig()
     parallel: ParallelConfig = ParallelConfig()
     inference: InferenceConfig = InferenceConfig()
+    measure: MeasureConfig = MeasureConfig()
+    sweep: SweepConfig | None = None
 
     @property
     def trains(self) -> bool:
@@ -199,19 +143,20 @@ class RunConfig(Section):
         for key, ranks in (("parallel", parallel.tensor), ("inference", self.inference.tensor)):
             if problem := model.tensor_parallel_problem(ranks, f"{key}.tensor"):
                 raise ValueError(problem)
-        if self.inference.pipeline > model.layers:
+        if self.inference.pipeline > model.depth:
             raise ValueError(
-                f"model.layers ({model.layers}) cannot fill {self.inference.pipeline} pipeline "
+                f"model.layers ({model.depth}) cannot fill {self.inference.pipeline} pipeline "
                 "stages. Lower inference.pipeline."
             )
-        if parallel.sequence and model.seq_length % parallel.tensor:
+        for key in ("seq_length", "target_length") if parallel.sequence else ():
+            if (length := getattr(model, key) or 0) % parallel.tensor:
+                raise ValueError(
+                    f"parallel.sequence needs model.{key} ({length}) to be divisible "
+                    f"by parallel.tensor ({parallel.tensor})"
+                )
+        if parallel.stages > model.depth:
             raise ValueError(
-                f"parallel.sequence needs model.seq_length ({model.seq_length}) to be divisible "
-                f"by parallel.tensor ({parallel.tensor})"
-            )
-        if parallel.stages > model.layers:
-            raise ValueError(
-                f"model.layers ({model.layers}) cannot fill {parallel.stages} pipeline stages. "
+                f"model.layers ({model.depth}) cannot fill {parallel.stages} pipeline stages. "
                 f"Lower parallel.pipeline ({parallel.pipeline}), or interleave less."
             )
         return self

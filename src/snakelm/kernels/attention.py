@@ -1,6 +1,7 @@
 """Attention: PyTorch's fused kernel, and a plain path for devices without one."""
 
 import warnings
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 import torch
@@ -83,6 +84,29 @@ def _unseen(queries: Tensor, keys: Tensor, context: Tensor | None) -> Tensor:
 
 ATTENTION: dict[AttentionKind, Attention] = {"fused": fused_attention, "plain": plain_attention}
 
+# T5's kind: (query, key, value, bias, dropout). Scores are not scaled, and the bias, which
+# broadcasts to [batch, heads, queries, keys], is also the mask.
+BiasedAttention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+
+
+def fused_biased_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float = 0.0
+) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, bias, dropout, scale=1.0)
+
+
+def plain_biased_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float = 0.0
+) -> Tensor:
+    weights = (query @ key.mT).add_(bias).softmax(-1, dtype=torch.float32).to(query.dtype)
+    return F.dropout(weights, dropout) @ value
+
+
+BIASED_ATTENTION: dict[AttentionKind, BiasedAttention] = {
+    "fused": fused_biased_attention,
+    "plain": plain_biased_attention,
+}
+
 
 def probe_attention(
     device: torch.device,
@@ -90,6 +114,7 @@ def probe_attention(
     head_size: int,
     dropout: float = 0.0,
     has_context: bool = False,
+    biased: bool = False,
 ) -> AttentionKind:
     """Choose the fused kernel if one runs here, forwards and backwards, with the right answer.
 
@@ -107,6 +132,8 @@ def probe_attention(
         context = torch.tensor([5], device=device) if has_context else None
         try:
             with sdpa_kernel(kernels):
+                if biased:
+                    return _probe_biased(query / head_size**0.5, key, value, dropout)
                 fused_attention(query, key, value, dropout, context).sum().backward()
                 F.scaled_dot_product_attention(query[:, :, :1], key, value)  # as in decoding
                 output = fused_attention(query, key, value, 0.0, context)
@@ -114,3 +141,11 @@ def probe_attention(
             return "plain"
         agrees = torch.allclose(output, plain_attention(query, key, value, 0.0, context), atol=0.05)
     return "fused" if agrees else "plain"
+
+
+def _probe_biased(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> AttentionKind:
+    """The bias is learned, and few kernels give its gradient."""
+    bias = (query @ value.mT).detach().requires_grad_()
+    fused_biased_attention(query, key, value, bias, dropout).sum().backward()
+    fused, plain = (attend(query, key, value, bias, 0.0) for attend in BIASED_ATTENTION.values())
+    return "fused" if torch.allclose(fused, plain, atol=0.05) else "plain"

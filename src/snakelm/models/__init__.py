@@ -4,10 +4,15 @@ from snakelm.config import ModelConfig
 from snakelm.models.architecture import Architecture, Box, Fused, Weight
 from snakelm.models.glm import GLMArchitecture
 from snakelm.models.gpt2 import GPT2Architecture
+from snakelm.models.t5 import T5Architecture
 
 __all__ = ["Architecture", "Box", "Fused", "Weight", "architecture_of", "family_of"]
 
-_FAMILIES: dict[str, type[Architecture]] = {"gpt2": GPT2Architecture, "glm": GLMArchitecture}
+_FAMILIES: dict[str, type[Architecture]] = {
+    "gpt2": GPT2Architecture,
+    "glm": GLMArchitecture,
+    "t5": T5Architecture,
+}
 
 
 def family_of(config: ModelConfig) -> type[Architecture]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from snakelm.config import ModelConfig
+from snakelm.errors import UserError
 from snakelm.models.prompting import Prompting
 
 if TYPE_CHECKING:
@@ -46,6 +47,15 @@ def slices_within(outer: Box, inner: Box) -> tuple[slice, ...]:
     )
 
 
+def with_vocabulary(config: ModelConfig, needed: int) -> ModelConfig:
+    if (config.vocab_size or needed) < needed:
+        raise UserError(
+            f"model.vocab_size ({config.vocab_size}) is below the {needed} that the tokenizer "
+            "needs. Leave the key out, or set tokenizer to the one that the model was made for."
+        )
+    return config.model_copy(update={"vocab_size": config.vocab_size or needed})
+
+
 @dataclass(frozen=True)
 class Fused:
     """Several projections in one weight. Its rows are ordered [group, segment, row].
@@ -66,6 +76,7 @@ class Weight:
     mean: float = 0.0  # of the initial values
     std: float = 0.0
     real_rows: int | None = None  # where padding begins, if there is any
+    layers: range | None = None  # that share it. Each stage with one of them holds a copy
 
     @property
     def whole(self) -> Box:
@@ -83,6 +94,7 @@ class Architecture(ABC):
     """A family at one size. FLOPs count matrix products alone, and a multiply-add as 2."""
 
     has_context: ClassVar[bool] = False  # whether the first tokens see each other both ways
+    has_encoder: ClassVar[bool] = False  # whose output a decoder reads. Attention is then biased
     export_format: ClassVar[str] = "hf"  # of a run's model/
     marker_ids: tuple[int, ...] = ()  # labels that the training task adds to the text
 
@@ -97,8 +109,27 @@ class Architecture(ABC):
     def vocab_size_for(tokenizer_size: int) -> int:
         return tokenizer_size
 
+    @classmethod
+    def complete(cls, config: ModelConfig, tokenizer: "AnyTokenizer") -> ModelConfig:
+        """With what follows from the tokenizer."""
+        return with_vocabulary(config, cls.vocab_size_for(tokenizer.vocab_size))
+
+    @property
+    def text_length(self) -> int:
+        """How many tokens of text `example` takes."""
+        return self.config.seq_length + 1
+
+    @property
+    def tokens_per_sample(self) -> int:
+        """That pass through the model, padding included."""
+        return self.config.seq_length
+
+    def padding_share(self, examples: Example) -> float:
+        """The share of these stacked examples' FLOPs that goes to padding."""
+        return 0.0
+
     def example(self, sample: np.ndarray, seed: Sequence[int]) -> Example:
-        """The task for `seq_length + 1` tokens of text. By default, to predict each next one."""
+        """The task for a run of text. By default, to predict each next token."""
         return {"tokens": sample[:-1], "labels": sample[1:]}
 
     def prompting(self, tokenizer: "AnyTokenizer | None") -> Prompting:
@@ -117,6 +148,20 @@ class Architecture(ABC):
     def flops_per_sample(self) -> int:
         """Of training: the forward pass, and twice that for the backward pass."""
         return 3 * (sum(self.layer_flops()) + self.head_flops())
+
+    @property
+    def flops_per_sample_causal(self) -> int:
+        """With the masked half of causal attention left out, as Megatron-LM counts."""
+        return self.flops_per_sample - 3 * self.causal_attention_flops() // 2
+
+    @property
+    def flops_per_sample_6n(self) -> int:
+        """The rule of thumb: every token of the input passes through every parameter."""
+        return 6 * self.parameters * self.config.seq_length
+
+    def hardware_flops_per_sample(self, recompute: bool) -> int:
+        """With the layers' second forward pass, if they are recomputed."""
+        return self.flops_per_sample + recompute * sum(self.layer_flops())
 
     @abstractmethod
     def declare_weights(self) -> dict[str, Weight]: ...
@@ -160,6 +205,10 @@ class Architecture(ABC):
         linear = 2 * length * sum(math.prod(shape) for shape in block if len(shape) == 2)
         attention = 4 * length**2 * hidden  # the full square, masked part included
         return [linear + attention] * self.config.layers
+
+    def causal_attention_flops(self) -> int:
+        """The part of all layers' forward FLOPs that is attention under a causal mask."""
+        return self.config.layers * 4 * self.config.seq_length**2 * self.config.hidden_size
 
     def head_flops(self) -> int:
         """Forward FLOPs of the output layer, for one sample."""

@@ -15,10 +15,10 @@ Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
-        self.bias = nn.Parameter(torch.empty(outputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         self.multiply: Multiply = F.linear
 
     def forward(self, x: Tensor) -> Tensor:
@@ -103,5 +103,10 @@ class Stage(nn.Module):
         self.is_first = layers.start == 0
         self.is_last = layers.stop == of
 
+    @property
+    def output(self) -> Embedding:
+        """The last stage's output layer."""
+        return self.tokens
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.tokens.logits(hidden)
+        return self.output.logits(hidden)

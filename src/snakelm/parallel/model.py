@@ -71,19 +71,24 @@ class ShardedModel:
             if layout.data > 1 or dtype != torch.float32:  # FSDP2 also keeps the master weights
                 _apply_fsdp(stage, mesh, dtype)
             self.stages[index] = stage.to_empty(device=mesh.device)
-            self.shards += [self._describe(stage, *named) for named in stage.named_parameters()]
+            self.shards += [self._describe(layers[index], *n) for n in stage.named_parameters()]
+        self._shared_weights = {k: w for k, w in architecture.weights.items() if w.layers}
         self._runner = self._make_runner(run, dtype)
 
-    def _describe(self, stage: Stage, name: str, parameter: nn.Parameter) -> Shard:
-        mesh, weight = self.mesh, self.architecture.weights[name]
+    def _own_box(self, weight: Weight) -> Box:
+        mesh = self.mesh
         rows, *rest = weight.box(mesh.layout.tensor, mesh.tensor_rank)
-        rows = share_of(rows, mesh.data_shards, mesh.data_rank % mesh.data_shards)
+        return share_of(rows, mesh.data_shards, mesh.data_rank % mesh.data_shards), *rest
+
+    def _describe(self, layers: range, name: str, parameter: nn.Parameter) -> Shard:
+        mesh, weight = self.mesh, self.architecture.weights[name]
         is_original = (
             mesh.data_rank < mesh.data_shards
             and (weight.axis is not None or mesh.tensor_rank == 0)
-            and (stage.is_first or not weight.tied)
+            and (layers.start == 0 or not weight.tied)
+            and (weight.layers is None or weight.layers.start in layers)
         )
-        return Shard(name, weight, (rows, *rest), parameter, is_original)
+        return Shard(name, weight, self._own_box(weight), parameter, is_original)
 
     def _make_runner(self, run: RunConfig, dtype: torch.dtype) -> Runner:
         layout, device = self.mesh.layout, self.mesh.device
@@ -91,7 +96,7 @@ class ShardedModel:
             return Accumulator(self.stages[0], layout.zero)
         samples, length = run.micro_batch_size, run.model.seq_length
         tokens = torch.empty(samples, length, dtype=torch.int64, device=device)
-        length //= layout.tensor if layout.sequence else 1
+        length = self.architecture.tokens_per_sample // (layout.tensor if layout.sequence else 1)
         hidden = torch.empty(samples, length, run.model.hidden_size, dtype=dtype, device=device)
         return Pipeline(self.stages, self.mesh, run.micro_batches, tokens, hidden.requires_grad_())
 
@@ -112,6 +117,8 @@ class ShardedModel:
             self._sum_copied_gradients()
         if self.mesh.pipeline_ends is not None:
             self._sum_tied_gradients()
+        if self.mesh.layout.pipeline > 1:
+            self._sum_shared_gradients()
         return loss
 
     @torch.no_grad()
@@ -149,6 +156,17 @@ class ShardedModel:
         for shard in self.shards:
             if shard.weight.tied:
                 dist.all_reduce(shard.gradient, group=self.mesh.pipeline_ends)
+
+    def _sum_shared_gradients(self) -> None:
+        """Of the small tables that several stages hold. A rank without one adds zeros."""
+        for name, weight in self._shared_weights.items():
+            copies = [shard.gradient for shard in self.shards if shard.name == name]
+            shape = [len(indices) for indices in self._own_box(weight)]
+            total = sum(copies, torch.zeros(shape, device=self.mesh.device))
+            if total.numel():
+                dist.all_reduce(total, group=self.mesh.pipeline.get_group())
+            for gradient in copies:
+                gradient.copy_(total)
 
 
 def _recompute_blocks(stage: Stage) -> None:

@@ -45,8 +45,8 @@ class _Region:
 
 
 class _ColumnLinear(Linear):
-    def __init__(self, inputs: int, outputs: int, region: _Region) -> None:
-        super().__init__(inputs, outputs)
+    def __init__(self, inputs: int, outputs: int, bias: bool, region: _Region) -> None:
+        super().__init__(inputs, outputs, bias)
         self.region = region
 
     def forward(self, x: Tensor) -> Tensor:
@@ -55,7 +55,8 @@ class _ColumnLinear(Linear):
 
 class _RowLinear(_ColumnLinear):
     def forward(self, x: Tensor) -> Tensor:
-        return self.region.leave(self.multiply(x, self.weight, None)) + self.bias
+        summed = self.region.leave(self.multiply(x, self.weight, None))
+        return summed if self.bias is None else summed + self.bias
 
 
 class _SplitEmbedding(Embedding):
@@ -109,7 +110,10 @@ def apply_tensor_parallel(
         with torch.device("meta"):
             if isinstance(module, Embedding):
                 shard: nn.Module = _SplitEmbedding(module, rows, region)
-            else:
+            elif isinstance(module, Linear):
                 kind = _ColumnLinear if weight.axis == 0 else _RowLinear
-                shard = kind(len(columns), len(rows), region)
+                shard = kind(len(columns), len(rows), module.bias is not None, region)
+            else:  # a table by head, of which a rank needs only its own heads' rows
+                shard = module
+                shard.weight = nn.Parameter(torch.empty(len(rows), len(columns)))
         stage.set_submodule(name, shard)

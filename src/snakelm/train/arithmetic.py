@@ -34,8 +34,10 @@ def choose_arithmetic(run: RunConfig, device: torch.device) -> Arithmetic:
     attention = run.train.attention
     if attention == "auto":
         model, dtype = run.model, DTYPES[precision]
-        dropout, has_context = model.dropout_at("attention"), family_of(model).has_context
-        attention = probe_attention(device, dtype, model.head_size, dropout, has_context)
+        family, dropout = family_of(model), model.dropout_at("attention")
+        attention = probe_attention(
+            device, dtype, model.head_size, dropout, family.has_context, family.has_encoder
+        )
     return Arithmetic(precision, attention)
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snakelm.checkpoint.manifest import MANIFEST, Manifest, list_checkpoints
-from snakelm.config import ModelConfig, RunConfig, RunFolder
+from snakelm.checkpoint.manifest import MANIFEST, Manifest, TrainingState, list_checkpoints
+from snakelm.config import ModelConfig, RunConfig, RunFolder, TrainConfig
+from snakelm.config.model import T5_KEYS
 from snakelm.errors import UserError
 from snakelm.launch.stop import DEADLINE_VARIABLE
 from snakelm.models import Architecture, architecture_of
@@ -24,6 +25,7 @@ FIXED_KEYS = (
     "model.vocab_size",
     "model.activation",
     "model.norm_epsilon",
+    *(f"model.{key}" for key in T5_KEYS),
     "data.split",
     "train.seed",
     "weights",
@@ -54,6 +56,10 @@ class Job:
     @property
     def settings(self) -> dict[str, Any]:
         return flat_settings(self.run) | {"model.vocab_size": self.model.vocab_size}
+
+
+def has_finished(state: TrainingState, train: TrainConfig) -> bool:
+    return state.step >= train.steps
 
 
 def flat_settings(run: RunConfig) -> dict[str, Any]:

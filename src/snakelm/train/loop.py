@@ -22,7 +22,7 @@ from snakelm.launch.stop import catch_stop_signals, stop_requested
 from snakelm.models.weights import InitialWeights, WeightSource
 from snakelm.parallel.device import device_name, device_type, synchronize
 from snakelm.parallel.mesh import Mesh, open_mesh
-from snakelm.train.job import FIXED_KEYS, Job
+from snakelm.train.job import FIXED_KEYS, Job, has_finished
 from snakelm.train.journal import Journal, open_journal
 from snakelm.train.lock import folder_in_use, try_lock
 from snakelm.train.resume import find_checkpoint
@@ -30,6 +30,7 @@ from snakelm.train.samples import Corpus
 from snakelm.train.schedule import decay_steps, learning_rate
 from snakelm.train.starting import find_starting_weights
 from snakelm.train.trainer import Trainer
+from snakelm.train.validation import Validator
 from snakelm.train.watchdog import Watchdog, guard
 
 _PROVENANCE = {"image": "SNAKELM_IMAGE", "slurm_job": "SLURM_JOB_ID"}
@@ -104,7 +105,7 @@ def _begin_record(job: Job, trainer: Trainer) -> AbstractContextManager[Journal]
     if not folder.config.exists() or folder.config.read_text(encoding="utf-8") != dump_run(run):
         write_text(folder.config, dump_run(run))
     tags = job.settings
-    params = {key: tags.pop(key) for key in FIXED_KEYS}
+    params = {key: tags.pop(key) for key in FIXED_KEYS if key in tags}
     params["parameters"] = job.architecture.parameters
     tags |= {
         "layout": str(run.parallel),
@@ -127,6 +128,7 @@ class _Loop:
         self.train, self.state, self.mesh = job.run.train, trainer.state, trainer.mesh
         self.corpus = Corpus(job)
         self.read = partial(self.corpus.read, self.corpus.training(self.state.segments))
+        self.validator = Validator(job, trainer, self.corpus, journal, watchdog)
         self.saver = Saver(
             job.folder.checkpoints, job.architecture.config, job.tokenizer, self.mesh.store
         )
@@ -136,19 +138,20 @@ class _Loop:
         state, train = self.state, self.train
         self.announce()
         self.mesh.barrier()  # all have loaded
+        self.validator.begin()
         stop = False
-        while state.step < train.steps and not stop:
+        while not (stop or has_finished(state, train)):
             stop, save_is_due = self.vote(self.step())
-            is_last = state.step == train.steps
-            if is_last or (state.step % train.eval_every == 0 and not stop):
-                self.validate()
+            if state.step == train.steps or (state.step % train.eval_every == 0 and not stop):
+                self.validator.validate()
+            is_last = has_finished(state, train)
             if state.bad_steps >= train.divergence_steps or (is_last and self.ended_badly()):
                 self.give_up()
             if is_last or stop or (save_is_due and not state.bad_steps):
                 self.save(is_last, wait=is_last or stop)
         self.mesh.barrier()
 
-        finished = state.step == train.steps
+        finished = has_finished(state, train)
         if not finished:
             self.journal.say(f"Saved step {state.step} and stopped. Run again to go on.")
         elif skipped := state.step - state.updates:
@@ -164,8 +167,6 @@ class _Loop:
             f"{device_name(self.mesh.device)}: {self.mesh.layout}, {arithmetic.precision}, "
             f"{arithmetic.attention} attention." + (f" Resuming after step {step}." if step else "")
         )
-        if self.train.eval_batches and not self.corpus.can_validate:
-            self.journal.notice("No validation loss: data.split leaves too little text for it.")
 
     def step(self) -> float:
         self.watchdog.tick()
@@ -178,23 +179,6 @@ class _Loop:
         finished = time.perf_counter()
         self.journal.step(self.state.step, result, loaded - started, finished - loaded)
         return finished - started
-
-    def validate(self) -> None:
-        state, batch_size = self.state, self.train.global_batch_size
-        samples = self.train.eval_batches * batch_size if self.corpus.can_validate else 0
-        state.val_loss, state.val_samples = None, 0
-        if not samples:
-            return
-        started, sums = time.perf_counter(), []
-        read = partial(self.corpus.read, self.corpus.validation(samples))
-        for first in range(0, samples, batch_size):
-            self.watchdog.tick()
-            sums.append(self.trainer.evaluate(read, first))
-        losses, targets = zip(*sums, strict=True)
-        loss, seconds = sum(losses) / sum(targets), time.perf_counter() - started
-        self.journal.emit("validation", after_step=state.step, val_loss=loss, seconds=seconds)
-        self.journal.say(f"step {state.step}  validation loss {loss:.4f}")
-        state.val_loss, state.val_samples = loss if math.isfinite(loss) else None, samples
 
     def ended_badly(self) -> bool:
         losses = [self.state.loss, *([self.state.val_loss] if self.state.val_samples else [])]

@@ -20,11 +20,12 @@ class ShardedAdamW:
     def __init__(self, shards: Sequence[Shard], config: TrainConfig) -> None:
         self.shards, self.config = [shard for shard in shards if all(shard.box)], config
         self.device = shards[0].values.device
-        self.moments = {
-            f"{shard.name}/{moment}": torch.zeros_like(shard.values)
+        # Interleaved stages can hold two copies of a weight. Each needs moments of its own.
+        self._states = [
+            (shard, {f"{shard.name}/{m}": torch.zeros_like(shard.values) for m in MOMENTS})
             for shard in self.shards
-            for moment in MOMENTS
-        }
+        ]
+        self.moments = {k: v for _, moments in reversed(self._states) for k, v in moments.items()}
 
     def squared_norm(self) -> Tensor:
         """This rank's share of the squared gradient norm, in which each weight counts once."""
@@ -38,8 +39,9 @@ class ShardedAdamW:
     def update(self, lr: float, gradient_divisor: float, updates_before: int) -> None:
         config = self.config
         for is_matrix in (True, False):  # biases and norms do not decay
-            shards = [shard for shard in self.shards if (len(shard.box) > 1) == is_matrix]
-            first, second = ([self.moments[f"{s.name}/{m}"] for s in shards] for m in MOMENTS)
+            group = [state for state in self._states if (len(state[0].box) > 1) == is_matrix]
+            shards = [shard for shard, _ in group]
+            first, second = ([own[f"{s.name}/{m}"] for s, own in group] for m in MOMENTS)
             counts = torch.full((len(shards),), float(updates_before), device=self.device)
             adamw(
                 [shard.values for shard in shards],
@@ -69,6 +71,6 @@ class ShardedAdamW:
         }
 
     def load(self, source: WeightSource) -> None:
-        for shard in self.shards:
-            for name in (f"{shard.name}/{moment}" for moment in MOMENTS):
-                self.moments[name].copy_(source.read(name, shard.box))
+        for shard, moments in self._states:
+            for name, moment in moments.items():
+                moment.copy_(source.read(name, shard.box))

@@ -32,7 +32,7 @@ class Corpus:
 
     @property
     def can_validate(self) -> bool:
-        return len(self._tokens.span(self._valid)) > self._job.run.model.seq_length
+        return len(self._tokens.span(self._valid)) >= self._architecture.text_length
 
     def training(self, segments: Sequence[int]) -> SampleOrder:
         return self._order(self._train, segments)
@@ -62,10 +62,11 @@ class Corpus:
         labels = labels[labels != IGNORED_LABEL]
         # No text has the markers that a task adds. They get their true share.
         is_marker = np.isin(labels, self._architecture.marker_ids)
-        share = is_marker.mean()
-        chances = np.where(is_marker, share, (1 - share) * counts[labels] / counts.sum())
+        own_share = np.bincount(labels)[labels] / len(labels)
+        text_share = (1 - is_marker.mean()) * counts[labels] / counts.sum()
+        chances = np.where(is_marker, own_share, text_share)
         return float(-np.log(chances).mean())
 
     def _order(self, sequences: range, segments: Sequence[int]) -> SampleOrder:
-        run = self._job.run
-        return SampleOrder(self._tokens, sequences, run.model.seq_length, run.train.seed, segments)
+        length, seed = self._architecture.text_length - 1, self._job.run.train.seed
+        return SampleOrder(self._tokens, sequences, length, seed, segments)

@@ -50,7 +50,7 @@ class PlainTrainer:
         tokens, labels = parts.pop("tokens"), parts.pop("labels").flatten()
         loss = plain_linear_cross_entropy(
             self.model(tokens, **parts).flatten(0, 1),
-            self.model.tokens.weight,
+            self.model.output.weight,
             labels,
             self.architecture.vocab_size,
             1 / int((labels != IGNORED_LABEL).sum()),
@@ -79,7 +79,7 @@ def _compare(twin: RunConfig, mesh: Mesh) -> dict[str, float]:
     for name, weight in architecture.weights.items():
         architecture.weights[name] = replace(weight, std=weight.std or twin.model.init_std)
     source = InitialWeights(architecture, train.seed)
-    shape = (train.steps * train.global_batch_size, twin.model.seq_length + 1)
+    shape = (train.steps * train.global_batch_size, architecture.text_length)
     samples = np.random.default_rng(train.seed).integers(architecture.vocab_size, size=shape)
 
     def read(positions: range) -> Example:

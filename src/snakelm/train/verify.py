@@ -33,9 +33,14 @@ def twin_of(run: RunConfig) -> RunConfig:
     """The same layout and switches on a tiny model, with sizes chosen to divide badly."""
     layout = run.parallel
     micro_batches = min(run.micro_batches, 2 * layout.pipeline)
+    shape: dict[str, int | None] = {"layers": layout.stages + 1}
+    if run.model.family == "t5":
+        shape = dict.fromkeys(("layers", "decoder_layers"), layout.stages // 2 + 1)
+        shape |= {"kv_size": 12, "target_length": 6 * layout.tensor}
+        shape |= dict.fromkeys(("start_id", "end_id", "sentinel_id"))
     return run.replace(
         model={
-            "layers": layout.stages + 1,
+            **shape,
             "heads": 2 * layout.tensor,
             "hidden_size": 16 * layout.tensor,
             "ffn_size": 40 * layout.tensor,

@@ -1,0 +1,195 @@
+"""T5: an encoder and a decoder of pre-norm blocks, with relative positions and no biases."""
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from snakelm.config import ModelConfig
+from snakelm.kernels.attention import BiasedAttention
+from snakelm.models.layers import Dropout, Embedding, Linear, Stage
+
+if TYPE_CHECKING:
+    from snakelm.models.t5 import T5Architecture
+
+_ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+
+
+class RelativePositions(nn.Module):
+    """For each head, a learned bias on the scores by how far the key is from the query."""
+
+    def __init__(self, config: ModelConfig, causal: bool) -> None:
+        super().__init__()
+        assert config.position_buckets and config.position_distance
+        self.causal, self.farthest = causal, config.position_distance
+        self.weight = nn.Parameter(torch.empty(config.heads, config.position_buckets))
+
+    def forward(self, queries: int, keys: int) -> Tensor:
+        """[1, heads, queries, keys], where the queries are the last of the keys."""
+        offsets = torch.arange(1 - keys, queries, device=self.weight.device)  # key - query
+        by_offset = self.weight[:, self._buckets(offsets)]
+        if self.causal:
+            by_offset = by_offset.masked_fill(offsets > 0, -torch.inf)
+        return by_offset.unfold(1, keys, 1).flip(1)[None]
+
+    def _buckets(self, offsets: Tensor) -> Tensor:
+        """Near distances have a bucket each, and far ones share them on a log scale."""
+        count = self.weight.size(1) // (1 if self.causal else 2)
+        distance, exact = offsets.abs(), count // 2
+        growth = (distance.clamp(min=exact) / exact).log() / math.log(self.farthest / exact)
+        far = (exact + (growth * (count - exact)).long()).clamp(max=count - 1)
+        buckets = torch.where(distance < exact, distance, far)
+        return buckets if self.causal else buckets + count * (offsets > 0)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, place: str, attend: BiasedAttention) -> None:
+        super().__init__()
+        self.head_size, self.attend = config.head_size, attend
+        hidden, inner = config.hidden_size, config.heads * config.head_size
+        self.query = Linear(hidden, inner, bias=False)
+        self.key_value = Linear(hidden, 2 * inner, bias=False)
+        self.out = Linear(inner, hidden, bias=False)
+        self.dropout = Dropout(config.dropout_at("attention"), f"{place} scores", per_head=True)
+        self.out_dropout = Dropout(config.dropout_at("residual"), place)
+
+    def keys_and_values(self, seen: Tensor) -> tuple[Tensor, ...]:
+        """Each is [batch, heads, length, head size]."""
+        both = self.key_value(seen).unflatten(-1, (-1, 2, self.head_size))
+        return both.transpose(1, 2).unbind(3)  # type: ignore[no-any-return]
+
+    def forward(self, x: Tensor, seen: Tensor, bias: Tensor, seed: int | None) -> Tensor:
+        query = self.query(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        key, value = self.keys_and_values(seen)
+        heads = self.attend(query, key, value, bias, self.dropout.prepare(x.device, seed))
+        return self.out_dropout(self.out(heads.transpose(1, 2).flatten(2)), seed)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.gated, self.activation = config.gated, _ACTIVATIONS[config.activation]
+        self.up = Linear(config.hidden_size, config.ffn_size * (2 if self.gated else 1), bias=False)
+        self.down = Linear(config.ffn_size, config.hidden_size, bias=False)
+        self.dropout = Dropout(config.dropout_at("residual"), f"units {layer}", per_head=True)
+        self.out_dropout = Dropout(config.dropout_at("residual"), f"mlp {layer}")
+
+    def forward(self, x: Tensor, seed: int | None) -> Tensor:
+        if self.gated:
+            value, gate = self.up(x).unflatten(-1, (-1, 2)).unbind(-1)
+            units = value * self.activation(gate.contiguous())
+        else:
+            units = self.activation(self.up(x))
+        return self.out_dropout(self.down(self.dropout(units, seed)), seed)
+
+
+def _norm(config: ModelConfig) -> nn.RMSNorm:
+    return nn.RMSNorm(config.hidden_size, config.norm_epsilon)
+
+
+class EncoderBlock(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int, attend: BiasedAttention) -> None:
+        super().__init__()
+        self.attention_norm = _norm(config)
+        self.attention = Attention(config, f"attention {layer}", attend)
+        self.mlp_norm = _norm(config)
+        self.mlp = MLP(config, layer)
+
+    def forward(self, x: Tensor, bias: Tensor, seed: int | None) -> Tensor:
+        normal = self.attention_norm(x)
+        x = x + self.attention(normal, normal, bias, seed)
+        return x + self.mlp(self.mlp_norm(x), seed)
+
+
+class DecoderBlock(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int, attend: BiasedAttention) -> None:
+        super().__init__()
+        self.attention_norm = _norm(config)
+        self.attention = Attention(config, f"attention {layer}", attend)
+        self.cross_norm = _norm(config)
+        self.cross = Attention(config, f"cross {layer}", attend)
+        self.mlp_norm = _norm(config)
+        self.mlp = MLP(config, layer)
+
+    def forward(
+        self, x: Tensor, bias: Tensor, source: Tensor, padding: Tensor, seed: int | None
+    ) -> Tensor:
+        normal = self.attention_norm(x)
+        x = x + self.attention(normal, normal, bias, seed)
+        x = x + self.cross(self.cross_norm(x), source, padding, seed)
+        return x + self.mlp(self.mlp_norm(x), seed)
+
+
+class T5(Stage):
+    """Between stages, the source's states and the target's travel as one sequence."""
+
+    def __init__(self, t5: "T5Architecture", layers: range, attend: BiasedAttention) -> None:
+        config = t5.config
+        super().__init__(layers, of=config.depth)
+        self.encoder = [str(i) for i in layers if i in t5.encoder]
+        self.decoder = [str(i) for i in layers if i in t5.decoder]
+        self.ends_encoder, self.tied_head = t5.encoder[-1] in layers, config.tied_head
+        table = partial(Embedding, t5.vocab_size, t5.padded_vocab_size, config.hidden_size)
+        dropout = partial(Dropout, config.dropout_at("embedding"))
+        if self.is_first or (self.is_last and self.tied_head):
+            self.tokens = table()
+        if self.is_first:
+            self.source_dropout, self.target_dropout = dropout("source"), dropout("target")
+        if self.encoder:
+            self.encoder_positions = RelativePositions(config, causal=False)
+        if self.decoder:
+            self.decoder_positions = RelativePositions(config, causal=True)
+        kinds = {i: EncoderBlock if i in t5.encoder else DecoderBlock for i in layers}
+        self.blocks = nn.ModuleDict({str(i): kind(config, i, attend) for i, kind in kinds.items()})
+        if self.ends_encoder:
+            self.encoder_norm, self.encoder_dropout = _norm(config), dropout("encoder")
+        if self.is_last:
+            self.decoder_norm, self.decoder_dropout = _norm(config), dropout("decoder")
+        if self.is_last and not self.tied_head:
+            self.head = table()
+
+    @property
+    def output(self) -> Embedding:
+        return self.tokens if self.tied_head else self.head
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        source_mask: Tensor,  # [batch, source length]: false on padding
+        decoder_tokens: Tensor,
+        labels: Tensor | None = None,
+        loss_scale: float = 1.0,
+        seed: int | None = None,
+    ) -> Tensor:
+        sources, targets = source_mask.size(1), decoder_tokens.size(1)
+        if self.is_first:
+            source = self.source_dropout(self.tokens(x), seed)
+            target = self.target_dropout(self.tokens(decoder_tokens), seed)
+        else:  # under sequence parallelism, the same share of each
+            source, target = x.tensor_split([x.size(1) * sources // (sources + targets)], 1)
+        padding = torch.where(source_mask, 0.0, -torch.inf).to(source.dtype)[:, None, None]
+        source = self.encode(source, padding, seed)
+        if self.decoder:
+            bias = self.decoder_positions(targets, targets)
+            for layer in self.decoder:
+                target = self.blocks[layer](target, bias, source, padding, seed)
+        if not self.is_last:
+            return torch.cat([source, target], 1)
+        target = self.decoder_dropout(self.decoder_norm(target), seed)
+        if self.tied_head:
+            target = target * target.size(2) ** -0.5
+        return target if labels is None else self.output.loss(target, labels, loss_scale)
+
+    def encode(self, source: Tensor, padding: Tensor, seed: int | None) -> Tensor:
+        """This stage's part of the encoder."""
+        if self.encoder:
+            bias = self.encoder_positions(padding.size(3), padding.size(3)) + padding
+            for layer in self.encoder:
+                source = self.blocks[layer](source, bias, seed)
+        if self.ends_encoder:
+            source = self.encoder_dropout(self.encoder_norm(source), seed)
+        return source
