@@ -1,73 +1,17 @@
 """metrics.json: a run's figures, for programs. docs/report.md describes the keys."""
 
 from datetime import datetime, timezone
-from typing import Any, Literal
-
-from pydantic import BaseModel
 
 from snakelm import __version__
-from snakelm.config import Precision
-from snakelm.perf.mfu import FLOP_RULE, Peak, basis_problem, find_peak, utilisation
+from snakelm.perf.mfu import Peak, basis_problem, find_peak, utilisation
 from snakelm.report.history import Throughput
 from snakelm.report.results import Results
+from snakelm.report.schema import DeviceMetrics as DeviceMetrics
+from snakelm.report.schema import InferenceMetrics as InferenceMetrics
+from snakelm.report.schema import Metrics as Metrics
+from snakelm.report.schema import ModelMetrics as ModelMetrics
+from snakelm.report.schema import TrainMetrics as TrainMetrics
 from snakelm.tracking.records import Generated, Trained
-
-
-class ModelMetrics(BaseModel):
-    family: str
-    parameters: int | None
-    flops_per_sample: int | None
-    flop_rule: str = FLOP_RULE
-
-
-class DeviceMetrics(BaseModel):
-    name: str
-    count: int
-    precision: Precision
-    peak_flops: float | None  # of one of the `count`
-    peak_source: str | None
-    peak_measured: bool | None
-
-
-class TrainMetrics(BaseModel):
-    steps: int
-    final_loss: float | None
-    val_loss: float | None
-    unigram_val_loss: float | None
-    layout: str | None = None
-    global_batch_size: int | None = None
-    timed_steps: int = 0
-    p_whole: float | None = None
-    p_train: float | None = None
-    p_core: float | None = None
-    tokens_per_second: float | None = None
-    mfu: float | None = None
-    mfu_problem: str | None = "events/pretrain.jsonl holds no timed step."
-
-
-class InferenceMetrics(BaseModel):
-    prefill_ms: float
-    decode_tokens_per_second: float | None
-    device_name: str
-    dtype: Precision
-    tensor: int
-    pipeline: int = 1
-    quantize: str | None = None
-    decode_bytes_per_second: float | None = None
-    bandwidth_share: float | None = None
-    bandwidth_basis: str | None = None
-
-
-class Metrics(BaseModel):
-    schema_version: int = 1
-    run: str
-    mode: Literal["measured"] = "measured"
-    model: ModelMetrics
-    device: DeviceMetrics | None
-    train: TrainMetrics | None
-    inference: InferenceMetrics | None
-    step_seconds: dict[str, float]
-    provenance: dict[str, Any]
 
 
 def compute_metrics(results: Results) -> Metrics:

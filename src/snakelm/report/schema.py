@@ -1,0 +1,157 @@
+"""The shape of metrics.json. docs/report.md describes the keys, docs/measuring.md the methods."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from snakelm.config import Precision
+from snakelm.perf.mfu import FLOP_RULE
+
+FindingKind = Literal[
+    "wrong_peak",
+    "no_peak",
+    "outside_band",
+    "slow_loader",
+    "tiny_batch",
+    "memory_to_spare",
+    "unsteady_steps",
+    "slow_rank",
+    "pipeline_idle",
+    "communication",
+    "slow_checkpoints",
+    "padding",
+]
+Severity = Literal["error", "warning", "note"]
+Topic = Literal["band", "peak", "cause", "memory", "sharing", "scaling"]
+Status = Literal["fine", "attention", "not_measured"]
+
+
+class ModelMetrics(BaseModel):
+    family: str
+    parameters: int | None
+    flops_per_sample: int | None
+    flop_rule: str = FLOP_RULE
+    flops_per_sample_causal: int | None = None  # with causal attention halved
+    flops_per_sample_6n: int | None = None
+    hardware_flops_per_sample: int | None = None  # with recomputation
+    tokens_per_sample: int | None = None  # an encoder's and a decoder's together
+
+
+class DeviceMetrics(BaseModel):
+    name: str
+    count: int
+    precision: Precision
+    peak_flops: float | None  # of one of the `count`
+    peak_source: str | None
+    peak_measured: bool | None
+    ceiling_flops: float | None = None  # the GEMM profile's best, for one of the `count`
+    hosts: int = 1
+
+
+class StepParts(BaseModel):
+    """Seconds a step, as the mean over ranks and timed steps. Each is measured by itself."""
+
+    data: float
+    compute: float
+    communication: float
+    pipeline_idle: float
+    optimizer: float
+    checkpoint: float  # spread over all steps
+
+    @property
+    def total(self) -> float:
+        return sum(self.model_dump().values())
+
+
+class ProbeMetrics(BaseModel):
+    """The bare model: forward passes on dummy input, without gradients."""
+
+    forward_seconds: float  # of one micro-batch, on the slowest rank's layers
+    samples_per_second: float  # of training, if a step cost three forward passes and no more
+    mfu: float | None  # at that rate
+
+
+class MemoryMetrics(BaseModel):
+    basis: Literal["device", "host"]  # on a CPU, a host's ranks together against the host
+    peak_bytes: int  # on the fullest device or host
+    total_bytes: int
+    share: float
+    rank_bytes: list[int]  # each rank's own peak
+
+
+class TrainMetrics(BaseModel):
+    steps: int
+    final_loss: float | None
+    val_loss: float | None
+    unigram_val_loss: float | None
+    scores: dict[str, float] = {}  # ROUGE, times 100
+    reached_target: bool | None = None
+    layout: str | None = None
+    global_batch_size: int | None = None
+    micro_batch_size: int | None = None
+    timed_steps: int = 0
+    e2e_time: float | None = None  # seconds
+    p_whole: float | None = None
+    p_train: float | None = None
+    p_core: float | None = None
+    tokens_per_second: float | None = None
+    mfu: float | None = None
+    mfu_problem: str | None = "events/pretrain.jsonl holds no timed step."
+    hfu: float | None = None
+    mfu_causal: float | None = None
+    mfu_6n: float | None = None
+    padding_share: float | None = None  # of the FLOPs
+    step_seconds: float | None = None  # the mean by the wall clock, with a share of checkpoints
+    step_spread: float | None = None  # (90th - 10th percentile) / median, of step times
+    step_parts: StepParts | None = None
+    rank_seconds: list[float] | None = None  # each rank's own work in a step, without waiting
+    probe: ProbeMetrics | None = None
+    memory: MemoryMetrics | None = None
+    traces: list[str] = []  # profiler traces, relative to the run's folder
+
+
+class InferenceMetrics(BaseModel):
+    prefill_ms: float
+    decode_tokens_per_second: float | None
+    device_name: str
+    dtype: Precision
+    tensor: int
+    pipeline: int = 1
+    quantize: str | None = None
+    decode_bytes_per_second: float | None = None
+    bandwidth_share: float | None = None
+    bandwidth_basis: str | None = None
+
+
+class Finding(BaseModel):
+    """All in plain text."""
+
+    kind: FindingKind
+    severity: Severity  # an error puts the figures in doubt, and a warning costs speed
+    title: str
+    evidence: str
+    remedy: str
+
+
+class Answer(BaseModel):
+    """To one of the questions that a reviewer asks of an MFU."""
+
+    topic: Topic
+    question: str
+    status: Status
+    answer: str
+
+
+class Metrics(BaseModel):
+    schema_version: int = 1
+    run: str
+    mode: Literal["measured"] = "measured"
+    model: ModelMetrics
+    device: DeviceMetrics | None
+    train: TrainMetrics | None
+    inference: InferenceMetrics | None
+    findings: list[Finding] = []  # the gravest first
+    answers: list[Answer] = []  # all six, or none if the run has not trained
+    sweep: Any = None
+    step_seconds: dict[str, float]
+    provenance: dict[str, Any]
