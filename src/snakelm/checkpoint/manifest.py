@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from snakelm.checkpoint.parts import Quantization
 from snakelm.config import ModelConfig
 from snakelm.files import sha256_of
-from snakelm.tracking.records import Record
+from snakelm.tracking.records import Record, ScoredPair
 
 MANIFEST = "manifest.json"
 INTEGERS, SCALES = "/integers", "/scales"  # follow the name of a quantised weight
@@ -39,6 +39,9 @@ class TrainingState(BaseModel):
     loss: float | None = None
     val_loss: float | None = None
     val_samples: int = 0
+    scores: dict[str, float] = {}  # of the last validation, as in `Trained`
+    scored_step: int | None = None  # after which that was
+    samples: list[ScoredPair] = []
 
 
 class Manifest(Record):

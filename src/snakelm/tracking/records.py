@@ -36,8 +36,16 @@ class NewerFormat(UserError):
     """The file is sound, but this release cannot read it."""
 
 
+class ScoredPair(BaseModel):
+    """A validation pair as the model saw it, and what it wrote."""
+
+    source: str
+    reference: str
+    generated: str
+
+
 class Trained(Record):
-    """trained.json: training reached its last step."""
+    """trained.json: training reached its last step, or its target."""
 
     steps: int
     checkpoint: str  # a folder in checkpoints/
@@ -47,6 +55,9 @@ class Trained(Record):
     parameters: int
     flops_per_sample: int
     provenance: dict[str, Any]
+    scores: dict[str, float] = {}  # rouge1, rouge2, rougeL and rougeLsum, times 100
+    reached_target: bool | None = None  # None without a target
+    samples: list[ScoredPair] = []  # the first few behind `scores`
 
 
 class GeneratedText(BaseModel):
