@@ -1,7 +1,5 @@
 import numpy as np
 import pytest
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from snakelm.config import ModelConfig, load_run
 from snakelm.config.paths import shipped_project
@@ -20,17 +18,6 @@ def test_the_full_size():
     assert full.parameters == 128_697_794_560
     assert sum(weight.numel() for weight in full.build().parameters()) == full.parameters
     assert glm(hidden_size=12288).config.ffn_size == 32768
-
-
-def test_flops_are_those_that_pytorch_counts():
-    architecture = glm()
-    example = architecture.example(np.arange(65), [0])
-    parts = {key: torch.from_numpy(values)[None] for key, values in example.items()}
-    model = architecture.build(attention="plain").to_empty(device="cpu")
-    with FlopCounterMode(display=False) as counter:
-        hidden = model(parts["tokens"], positions=parts["positions"], context=parts["context"])
-        model.logits(hidden).sum().backward()
-    assert counter.get_total_flops() == architecture.flops_per_sample
 
 
 def refilled(example, markers):

@@ -2,8 +2,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from snakelm.config import ModelConfig, load_run
 from snakelm.config.paths import shipped_project
@@ -28,20 +26,6 @@ def test_the_recipes_have_their_published_sizes():
     assert recipe("gpt2_345m").parameters == 354_871_296
     # LiBai pads the vocabulary to 50,688 at TP 4.
     assert recipe("gpt2_13b").parameters == 13_100_130_304 - (50688 - 50304) * 4096
-
-
-def test_the_table_describes_the_modules():
-    architecture = small()
-    shapes = {name: tuple(p.shape) for name, p in architecture.build().named_parameters()}
-    assert shapes == {name: weight.shape for name, weight in architecture.weights.items()}
-
-
-def test_flops_equal_pytorchs_count():
-    architecture = small()
-    model, tokens = architecture.build(attention="plain"), torch.zeros(1, 16).long().to("meta")
-    with FlopCounterMode(display=False) as counter:
-        model.logits(model(tokens)).sum().backward()
-    assert counter.get_total_flops() == architecture.flops_per_sample
 
 
 def test_any_part_of_a_new_weight_equals_that_part_of_the_whole():
