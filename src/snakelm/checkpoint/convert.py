@@ -143,8 +143,8 @@ def _check_fit(to: str, config: ModelConfig, layout: Layout, quantize: Quantizat
                 f"{writer.title} has no form for {flag}. Leave it out, or use --to "
                 f"{_either(others)}."
             )
-    if layout.tensor < 1 or not 1 <= layout.pipeline <= config.layers:
-        raise UserError(f"--tp must be at least 1, and --pp from 1 to the {config.layers} layers.")
+    if layout.tensor < 1 or not 1 <= layout.pipeline <= config.depth:
+        raise UserError(f"--tp must be at least 1, and --pp from 1 to the {config.depth} layers.")
     if problem := config.tensor_parallel_problem(layout.tensor, "--tp"):
         raise UserError(problem)
 

@@ -17,6 +17,7 @@ class Prefix(NamedTuple):
     ids: list[int]
     context: int = 0  # how many of them see each other both ways
     position: int | None = None  # of every token after the context. None counts on
+    source: tuple[int, ...] = ()  # what an encoder reads first
 
 
 class Run(NamedTuple):
@@ -76,6 +77,10 @@ class Prompting:
             (text[start:stop], run.generated)
             for run, (start, stop) in zip(runs, pairwise([0, *cuts]), strict=True)
         ]
+
+    def read_prompt(self, ids: Sequence[int]) -> str:
+        """The text of a prompt that was given as ids."""
+        return self.text(ids, [])
 
     def read_line(self, line: Sequence[int]) -> str:
         """The text of a line of an `out` file, which may be padded with end ids."""

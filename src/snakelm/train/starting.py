@@ -8,8 +8,10 @@ from snakelm.config.model import T5_SHAPE_KEYS
 from snakelm.data.tokenizer import AnyTokenizer, load_tokenizer
 from snakelm.errors import UserError
 from snakelm.models import architecture_of, family_of
+from snakelm.models.t5.prompting import WRITTEN_SENTINEL
 
 _SHAPE = ("family", "layers", "hidden_size", "heads", "ffn_size", "activation", "norm_epsilon")
+_IDS = ("start_id", "end_id", "sentinel_id")  # which a format may leave to the tokenizer
 
 
 def complete_model(run: RunConfig, tokenizer: AnyTokenizer) -> ModelConfig:
@@ -24,7 +26,10 @@ def find_starting_weights(folder: Path, model: ModelConfig, tokenizer: Path) -> 
     shape = _SHAPE + T5_SHAPE_KEYS * (model.family == stored.family)
     keys = [key for key in shape if getattr(stored, key) != getattr(model, key)]
     keys += ["seq_length"] * (model.seq_length > stored.seq_length and model.family != "t5")
-    both = map(architecture_of, (model, stored))
+    ids = [key for key in _IDS if None not in (getattr(stored, key), getattr(model, key))]
+    keys += [key for key in ids if getattr(stored, key) != getattr(model, key)]
+    same_ids = stored.model_copy(update=model.model_dump(include=set(_IDS)))
+    both = map(architecture_of, (model, same_ids if model.family == stored.family else stored))
     keys += ["vocab_size"] * (len({(each.padded_vocab_size, each.marker_ids) for each in both}) > 1)
     if keys:
         differences = (f"model.{k} is {getattr(model, k)}, not {getattr(stored, k)}" for k in keys)
@@ -33,8 +38,13 @@ def find_starting_weights(folder: Path, model: ModelConfig, tokenizer: Path) -> 
             "Correct the run file, or its tokenizer."
         )
     own = found.load_tokenizer()
-    if own and own.vocabulary() != load_tokenizer(tokenizer).vocabulary():
+    if own and _text_tokens(own) != _text_tokens(load_tokenizer(tokenizer)):
         raise UserError(
             f"{found.folder} has another tokenizer than the run. Set tokenizer to its files."
         )
     return found
+
+
+def _text_tokens(tokenizer: AnyTokenizer) -> dict[str, int]:
+    """An export adds T5's sentinels to a tokenizer that lacks them."""
+    return {k: v for k, v in tokenizer.vocabulary().items() if not WRITTEN_SENTINEL.fullmatch(k)}

@@ -11,6 +11,7 @@ from snakelm.config import ModelConfig
 from snakelm.errors import UserError
 from snakelm.kernels import IGNORED_LABEL
 from snakelm.models.architecture import Architecture, Example, Fused, Weight, with_vocabulary
+from snakelm.models.t5.prompting import SourceToTarget
 from snakelm.models.t5.spans import SENTINELS, Corruption
 
 if TYPE_CHECKING:
@@ -87,6 +88,10 @@ class T5Architecture(Architecture):
             "decoder_tokens": _padded(fed, self.target_length, self.start_id),
             "labels": _padded(target, self.target_length, IGNORED_LABEL),
         }
+
+    def prompting(self, tokenizer: "AnyTokenizer | None") -> SourceToTarget:
+        ids = self.start_id, self.end_id, self.sentinels
+        return SourceToTarget(self.vocab_size, tokenizer, *ids)
 
     def padding_share(self, examples: Example) -> float:
         sources = examples["source_mask"].sum(-1, dtype=np.float64)

@@ -42,7 +42,7 @@ def read_config(folder: Path) -> ModelConfig:
             value = setting.meanings[value]
         if value is not None:
             ours[field] = value
-    return validate(ModelConfig, ours, path)
+    return validate(ModelConfig, ours | family.read_settings(theirs, require), path)
 
 
 def write_config(folder: Path, config: ModelConfig, dtype: str, end_id: int | None) -> None:
@@ -53,9 +53,10 @@ def write_config(folder: Path, config: ModelConfig, dtype: str, end_id: int | No
     for field, setting in family.settings.items():
         spellings = (key for key, value in (setting.meanings or {}).items() if value == ours[field])
         theirs[setting.key] = next(spellings, ours[field])
-    tokens = {"bos_token_id": end_id, "eos_token_id": end_id}
-    write_json(folder / CONFIG, theirs | family.fixed | tokens)
-    write_json(folder / _GENERATION_CONFIG, tokens | {"pad_token_id": end_id})
+    tokens = family.token_ids(config, end_id)
+    described = {key: token for key, token in tokens.items() if key != "pad_token_id"}
+    write_json(folder / CONFIG, theirs | family.fixed | described | family.write_settings(config))
+    write_json(folder / _GENERATION_CONFIG, tokens)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,43 +1,9 @@
-"""What transformers calls each family's settings and weights."""
+"""The families that transformers has too, and GPT-2's names there."""
 
-import re
-from dataclasses import dataclass
-from typing import Any
+from snakelm.checkpoint.formats.huggingface.family import Family, Module, Setting
+from snakelm.checkpoint.formats.huggingface.t5 import T5
 
-_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
-
-
-@dataclass(frozen=True)
-class Setting:
-    key: str  # in config.json
-    default: Any  # transformers' own, for files that leave the key out
-    meanings: dict[str, str] | None = None  # their values and ours. An export takes the first
-
-
-@dataclass(frozen=True)
-class Module:
-    name: str  # `{}` stands for the layer
-    transposed: bool = False  # its matrix is stored [in, out]
-
-
-@dataclass(frozen=True)
-class Family:
-    model_type: str
-    class_name: str
-    prefix: str  # of every weight's name, unless the model was saved without its output layer
-    settings: dict[str, Setting]  # by ModelConfig's field
-    fixed: dict[str, Any]  # keys that we implement at this value alone, which is their default
-    modules: dict[str, Module]
-    copies: dict[str, str]  # tensors that a file may hold a second time, and their originals
-    buffers: tuple[str, ...]  # endings of the names of tensors that are not weights
-
-    def place_of(self, weight: str) -> tuple[str, bool]:
-        """Their name, less the prefix, for one of our weights, and whether it is transposed."""
-        path, _, kind = _LAYER.sub("{}", weight).rpartition(".")
-        module = self.modules[path]
-        name = module.name.format(*_LAYER.findall(weight))
-        return f"{name}.{kind}", module.transposed and kind == "weight"
-
+__all__ = ["FAMILIES", "Family", "Module", "Setting"]
 
 _GPT2 = Family(
     model_type="gpt2",
@@ -87,4 +53,4 @@ _GPT2 = Family(
     buffers=(".attn.bias", ".attn.masked_bias"),
 )
 
-FAMILIES = {"gpt2": _GPT2}  # by `model.family`
+FAMILIES = {"gpt2": _GPT2, "t5": T5}  # by `model.family`

@@ -30,9 +30,10 @@ def _places(architecture: Architecture) -> dict[str, Place]:
     """By their name, less the prefix. They keep no padding, and store all queries first."""
     family, places = FAMILIES[architecture.config.family], {}
     for name, weight in architecture.weights.items():
-        key, transposed = family.place_of(name)
         box = (weight.whole[0][: weight.real_rows], *weight.whole[1:])
-        places[key] = Place(name, box, Segments.apart(weight), transposed)
+        for tensor in family.tensors_of(name, architecture.config):
+            segments = Segments.apart(weight, *tensor.segments)
+            places[tensor.name] = Place(name, box, segments, tensor.transposed)
     return places
 
 
@@ -53,17 +54,21 @@ class HuggingFaceModel(FoundModel):
             for key, array in _arrays_in(path).items()
             if not key.endswith(family.buffers)
         }
+        places = _places(architecture)
         for copy, original in family.copies.items():
-            if second := arrays.pop(copy, None):
+            if copy in places:  # a weight of its own here, which is saved once if it was tied there
+                if original in arrays:
+                    arrays.setdefault(copy, arrays[original])
+            elif second := arrays.pop(copy, None):
                 first = arrays.setdefault(original, second)
                 if not mapped(first).equal(mapped(second)):
                     raise UserError(
-                        f"{self.folder}: {copy} differs from {original}, and snakelm implements "
-                        "only tied embeddings. Use another model."
+                        f"{self.folder}: {copy} differs from {original}, and for this model "
+                        "snakelm implements only tied embeddings. Use another model."
                     )
         parts = [
             Part(place, claim(arrays, key, place.stored_shape, self.folder))
-            for key, place in _places(architecture).items()
+            for key, place in places.items()
         ]
         refuse_leftovers(arrays, self.folder)
         return Checkpoint(self.folder, architecture, parts)
@@ -103,4 +108,4 @@ class HuggingFaceWriter(Writer):
             write_json(folder / (SAFETENSORS + INDEX_SUFFIX), index)
         write_config(folder, self.config, arrays[0].dtype, tokenizer.end_id if tokenizer else None)
         if tokenizer:
-            tokenizer.save(folder)
+            FAMILIES[self.config.family].save_tokenizer(tokenizer, self.config, folder)

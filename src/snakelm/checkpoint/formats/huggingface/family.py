@@ -1,0 +1,69 @@
+"""What there is to say about a family: what transformers calls its settings and weights."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snakelm.config import ModelConfig
+from snakelm.data.tokenizer import AnyTokenizer
+
+_LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+# (key, value, the values that we implement). It raises a UserError that names the file.
+Require = Callable[[str, Any, Collection[Any]], None]
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str  # in config.json
+    default: Any  # transformers' own, for files that leave the key out
+    meanings: dict[str, str] | None = None  # their values and ours. An export takes the first
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str  # `{}` stands for the layer
+    transposed: bool = False  # its matrix is stored [in, out]
+    segments: tuple[int, ...] = ()  # that it holds of a fused weight, if not all
+
+
+@dataclass(frozen=True)
+class Family:
+    """One whose files these tables do not fully describe overrides the methods."""
+
+    model_type: str
+    class_name: str
+    prefix: str  # of every weight's name, unless the model was saved without its output layer
+    settings: dict[str, Setting]  # by ModelConfig's field
+    fixed: dict[str, Any]  # keys that we implement at this value alone, which is their default
+    modules: dict[str, Module]
+    copies: dict[str, str]  # tensors that a file may hold a second time, and their originals
+    buffers: tuple[str, ...]  # endings of the names of tensors that are not weights
+
+    def place_of(self, weight: str) -> tuple[str, bool]:
+        """Their name, less the prefix, for one of our weights, and whether it is transposed."""
+        path, _, kind = _LAYER.sub("{}", weight).rpartition(".")
+        module = self.modules[path]
+        name = module.name.format(*_LAYER.findall(weight))
+        return f"{name}.{kind}", module.transposed and kind == "weight"
+
+    def tensors_of(self, weight: str, config: ModelConfig) -> list[Module]:
+        """Those that hold one of our weights, each with its whole name."""
+        return [Module(*self.place_of(weight))]
+
+    def read_settings(self, theirs: dict[str, Any], require: Require) -> dict[str, Any]:
+        """Fields of ModelConfig, besides those in `settings`."""
+        return {}
+
+    def write_settings(self, config: ModelConfig) -> dict[str, Any]:
+        """Keys of config.json, besides those in `settings`."""
+        return {}
+
+    def token_ids(self, config: ModelConfig, end_id: int | None) -> dict[str, int | None]:
+        """For generation_config.json. `end_id` is the tokenizer's."""
+        return dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), end_id)
+
+    def save_tokenizer(self, tokenizer: AnyTokenizer, config: ModelConfig, folder: Path) -> None:
+        tokenizer.save(folder)

@@ -1,0 +1,67 @@
+"""From a source to a target. A line is the source, the end token, and then the target."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from snakelm.models.prompting import Prefix, Prompting, Run, without
+
+if TYPE_CHECKING:
+    from snakelm.data.tokenizer import AnyTokenizer
+
+# The space before a sentinel belongs to the span's first token, as it did in training.
+WRITTEN_SENTINEL = re.compile(r"\s*(<extra_id_\d+>)")
+
+
+def sentinel_names(sentinels: Sequence[int]) -> dict[int, str]:
+    return {token: f"<extra_id_{number}>" for number, token in enumerate(sentinels)}
+
+
+class SourceToTarget(Prompting):
+    def __init__(
+        self,
+        vocab_size: int,
+        tokenizer: "AnyTokenizer | None",
+        start_id: int,
+        end_id: int,
+        sentinels: Sequence[int],
+    ) -> None:
+        super().__init__(vocab_size, tokenizer)
+        self._start_id, self._end_id = start_id, end_id
+        self.end_ids = {end_id}
+        # Those that the tokenizer lacks.
+        self._names = {k: v for k, v in sentinel_names(sentinels).items() if k in self.reserved_ids}
+        self.reserved_ids -= set(self._names)
+
+    def encode(self, text: str) -> list[int]:
+        assert self.tokenizer is not None
+        written = {name: [token] for token, name in self._names.items()}
+        parts = WRITTEN_SENTINEL.split(text) if written else [text]
+        return [
+            token for part in parts for token in written.get(part) or self.tokenizer.encode(part)
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        plain, names = super().decode, self._names
+        return "".join(
+            "".join(map(names.__getitem__, run)) if is_sentinel else plain(list(run))
+            for is_sentinel, run in groupby(ids, names.__contains__)
+        )
+
+    def prepare(self, ids: Sequence[int]) -> list[int]:
+        return list(ids) if ids and ids[-1] == self._end_id else [*ids, self._end_id]
+
+    def prefix(self, line: Sequence[int]) -> Prefix:
+        return Prefix([self._start_id], source=tuple(line))
+
+    def arrange(self, prompt: Sequence[int], completion: Sequence[int], final: bool) -> list[Run]:
+        return [Run(without(completion, self.end_ids), True)]
+
+    def read_prompt(self, ids: Sequence[int]) -> str:
+        return self.decode(without(ids, self.end_ids))
+
+    def read_line(self, line: Sequence[int]) -> str:
+        """A source may have end tokens within it. A target has one at most, as its last."""
+        ends = (place for place, token in enumerate(line[:-1], 1) if token == self._end_id)
+        return self.text([], line[max(ends, default=0) :])
