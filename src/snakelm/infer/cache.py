@@ -1,12 +1,13 @@
 """The keys and values of a batch of sequences of unequal length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from snakelm.kernels.attention import ATTENTION, AttentionKind, attention_weights
+from snakelm.models.layers import KeysAndValues
 from snakelm.models.prompting import Prefix
 
 
@@ -30,10 +31,11 @@ class KVCache:
             return torch.tensor(values, device=device)[:, None]
 
         lengths = [len(prefix.ids) for prefix in prefixes]
+        self.first_tokens = _padded([prefix.ids for prefix in prefixes], device)
         self._attention, self._beams = attention, beams
         self._capacity = max(n + beams * count for n, count in zip(lengths, steps, strict=True))
         self._filled = max(lengths)  # kept on the host, which must not wait for the device
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._layers: dict[int, KeysAndValues] = {}
         self._rows, length = column(range(len(prefixes))), column(lengths)
         self._newest = length - beams + torch.arange(beams, device=device)
 
@@ -56,6 +58,11 @@ class KVCache:
         held = sum(keys.nbytes + values.nbytes for keys, values in self._layers.values())
         return held * self._filled // self._capacity
 
+    @property
+    def unseen(self) -> Tensor | None:
+        """[batch, 1, beams, filled slots]."""
+        return None if self._unseen is None else self._unseen[:, None, :, : self._filled]
+
     def advance(self, parents: Tensor | None = None) -> None:
         """`parents` is [batch, beams]: the beam that each one now continues."""
         # A sequence that has used up its steps idles in the last place while the others go on.
@@ -71,19 +78,24 @@ class KVCache:
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, headroom: int = 1
     ) -> Tensor:
-        if layer not in self._layers:
-            self._layers[layer] = self._allocate(key), self._allocate(value)
+        is_prefix = layer not in self._layers
+        (keys, values), unseen = self.extend(layer, key, value), self.unseen
+        if is_prefix:
             return ATTENTION[self._attention](query, key, value, 0.0, self._context, headroom)
-        keys, values = self._layers[layer]
-        keys[self._rows, :, self._newest] = key.transpose(1, 2)
-        values[self._rows, :, self._newest] = value.transpose(1, 2)
-        keys, values = keys[:, :, : self._filled], values[:, :, : self._filled]
-        unseen = None if self._unseen is None else self._unseen[:, None, :, : self._filled]
         # On an accelerator a mask needs another fused kernel than the one that the probe tried.
         if self._attention == "fused" and (unseen is None or query.is_cpu):
             seen = None if unseen is None else ~unseen
             return F.scaled_dot_product_attention(query, keys, values, seen)
         return attention_weights(query, keys, unseen, headroom) @ values
+
+    def extend(self, layer: int, key: Tensor, value: Tensor) -> KeysAndValues:
+        if layer not in self._layers:
+            self._layers[layer] = self._allocate(key), self._allocate(value)
+            return key, value
+        keys, values = self._layers[layer]
+        keys[self._rows, :, self._newest] = key.transpose(1, 2)
+        values[self._rows, :, self._newest] = value.transpose(1, 2)
+        return keys[:, :, : self._filled], values[:, :, : self._filled]
 
     def _allocate(self, prefixes: Tensor) -> Tensor:
         """Room for the whole generation. It is zeroed, since a masked NaN would still spread."""
@@ -91,3 +103,50 @@ class KVCache:
         room = prefixes.new_zeros(batch, heads, self._capacity, size)
         room[:, :, :length] = prefixes
         return room
+
+
+class SourceCache(KVCache):
+    """For a model with an encoder. The sources are fed first, padded, and each prefix is one token.
+
+    The beams of a prefix share its source's keys and values too.
+    """
+
+    def __init__(
+        self,
+        prefixes: Sequence[Prefix],
+        steps: Sequence[int],
+        attention: AttentionKind,
+        device: torch.device,
+        beams: int = 1,
+    ) -> None:
+        super().__init__(prefixes, steps, attention, device, beams)
+        sources = _padded([prefix.source for prefix in prefixes], device)
+        self.first_tokens = torch.cat([sources, self.first_tokens], 1)
+        self.source_length = sources.size(1)
+        self.source_mask = _padded([[1] * len(p.source) for p in prefixes], device).bool()
+        self._sources: dict[int, KeysAndValues] = {}
+
+    @property
+    def filled_bytes(self) -> int:
+        return super().filled_bytes + sum(k.nbytes + v.nbytes for k, v in self._sources.values())
+
+    @property
+    def offsets(self) -> Tensor:
+        slots = torch.arange(self._filled, device=self.source_mask.device)
+        positions = (slots + self._beams - 1) // self._beams
+        return positions - positions[-1]
+
+    def advance(self, parents: Tensor | None = None) -> None:
+        super().advance(parents)
+        self.source_length = 0
+
+    def of_source(self, layer: int, make: Callable[[], KeysAndValues]) -> KeysAndValues:
+        if layer not in self._sources:
+            key, value = make()
+            self._sources[layer] = key.contiguous(), value.contiguous()
+        return self._sources[layer]
+
+
+def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    longest = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], device=device)

@@ -8,7 +8,7 @@ import torch
 
 from snakelm.config import InferenceConfig
 from snakelm.infer.beams import BeamSearch
-from snakelm.infer.cache import KVCache
+from snakelm.infer.cache import KVCache, SourceCache
 from snakelm.infer.forward import feed, prefill, share
 from snakelm.infer.loading import LoadedModel
 from snakelm.infer.rules import Rules
@@ -65,17 +65,22 @@ class Decoder:
 
     def _budget(self, prefix: Prefix) -> int:
         """Never 0: a filling frees the position of its blank for the next pass."""
+        if prefix.source:  # its positions are relative, and have no last one
+            return self._settings.max_new_tokens
         return min(self._settings.max_new_tokens, self._model.positions - len(prefix.ids))
 
     def _pass(self, prefixes: Sequence[Prefix]) -> Iterator[list[list[int]]]:
         """Yield what is settled after each token. The caller's time is not counted."""
         started, model, timing = time.perf_counter(), self._model, self.timing
         beams, budgets = self._settings.beams, [self._budget(prefix) for prefix in prefixes]
+        ids, sources = [prefix.ids for prefix in prefixes], [prefix.source for prefix in prefixes]
         search = (BeamSearch if beams > 1 else Sampling)(
-            [prefix.ids for prefix in prefixes], budgets, self._settings, self._rules, model.device
+            ids, budgets, self._settings, self._rules, model.device, sources
         )
         # The last token is never fed.
-        cache = KVCache(prefixes, [n - 1 for n in budgets], model.attention, model.device, beams)
+        cache = (SourceCache if any(sources) else KVCache)(
+            prefixes, [n - 1 for n in budgets], model.attention, model.device, beams
+        )
 
         def choose(logits: torch.Tensor | None) -> Step | None:
             proposal = search.empty_proposal() if logits is None else search.propose(logits)

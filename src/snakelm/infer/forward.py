@@ -14,8 +14,7 @@ from snakelm.models.prompting import Prefix
 def prefill(model: LoadedModel, prefixes: Sequence[Prefix], cache: KVCache) -> Tensor | None:
     """The logits after each prefix, [batch, 1, vocabulary]. Only the last stage has any."""
     lengths = [len(prefix.ids) for prefix in prefixes]
-    padded = [prefix.ids + [0] * (max(lengths) - len(prefix.ids)) for prefix in prefixes]
-    hidden = _through_stage(model, torch.tensor(padded, device=model.device), cache)
+    hidden = _through_stage(model, cache.first_tokens, cache)
     if hidden is None:
         return None
     last = hidden[list(range(len(lengths))), [length - 1 for length in lengths]]

@@ -93,13 +93,18 @@ def load_model(
     """Read this rank's part of each weight, one at a time. `timings` are a GEMM profile's."""
     architecture, config = source.architecture, source.architecture.config
     attention = probe_attention(
-        device, DTYPES[dtype], config.head_size, has_context=architecture.has_context
+        device,
+        DTYPES[dtype],
+        config.head_size,
+        has_context=architecture.has_context,
+        biased=architecture.has_encoder,
     )
     layers, pipeline_group = None, None
     if pipeline_mesh is not None and pipeline_mesh.size() > 1:
         layers = split_layers(architecture, pipeline_mesh.size())[pipeline_mesh.get_local_rank()]
         pipeline_group = pipeline_mesh.get_group()
     stage = architecture.build(layers, attention)
+    stage.make_headroom(DTYPES[dtype])
     ranks, rank, tensor_group = 1, 0, None
     if tensor_mesh is not None and tensor_mesh.size() > 1:
         from snakelm.parallel.tensor import apply_tensor_parallel  # DTensor is slow to import

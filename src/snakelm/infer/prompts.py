@@ -8,6 +8,7 @@ from snakelm.config import InferenceConfig
 from snakelm.data.tokenizer import replace_surrogates
 from snakelm.errors import UserError
 from snakelm.infer.id_files import read_ids, read_lines
+from snakelm.models import Architecture
 from snakelm.models.prompting import Prompting
 
 
@@ -47,7 +48,9 @@ def _prompt(number: int, text: str | None, ids: list[int], prompting: Prompting)
         prepared = prompting.prepare(ids)
     except ValueError as error:
         raise UserError(f"prompt {number} {error}") from None
-    return Prompt(prompting.text(ids, []) if text is None else replace_surrogates(text), prepared)
+    return Prompt(
+        prompting.read_prompt(ids) if text is None else replace_surrogates(text), prepared
+    )
 
 
 def check_ids(ids: Sequence[int], vocab_size: int, owner: str) -> None:
@@ -57,6 +60,22 @@ def check_ids(ids: Sequence[int], vocab_size: int, owner: str) -> None:
                 f"{owner} has the id {token}, but the model's ids run from 0 to "
                 f"{vocab_size - 1}. Encode it with the model's own tokenizer."
             )
+
+
+def check_prompts(
+    prompts: Sequence[Prompt], architecture: Architecture, new_tokens: int
+) -> list[str]:
+    """Refuse those that the model has no room for, and return warnings about the others."""
+    length = architecture.config.seq_length
+    if not (prompts and architecture.has_encoder):
+        check_lengths(prompts, length)
+        return list(room_warnings(prompts, length, new_tokens))
+    number, longest = _longest(prompts)
+    warning = (
+        f"prompt {number} has {longest} tokens, and the model was trained on sources of up to "
+        f"{length}. All of it is read, but the result may be worse"
+    )
+    return [warning] if longest > length else []
 
 
 def check_lengths(prompts: Sequence[Prompt], positions: int) -> None:
@@ -71,10 +90,14 @@ def check_lengths(prompts: Sequence[Prompt], positions: int) -> None:
 
 
 def room_warnings(prompts: Sequence[Prompt], positions: int, new_tokens: int) -> Iterator[str]:
-    lengths = (len(prompt.ids) for prompt in prompts)
-    number, longest = max(enumerate(lengths, 1), key=lambda pair: pair[1])
+    number, longest = _longest(prompts)
     if longest + new_tokens > positions:
         yield (
             f"the model's {positions} positions leave room for {positions - longest} new tokens "
             f"after prompt {number}, not {new_tokens}"
         )
+
+
+def _longest(prompts: Sequence[Prompt]) -> tuple[int, int]:
+    """Its number and its length."""
+    return max(enumerate((len(prompt.ids) for prompt in prompts), 1), key=lambda pair: pair[1])

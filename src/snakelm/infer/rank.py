@@ -121,7 +121,9 @@ def _spell_out(prompt: Prompt, completion: list[int], prompting: Prompting) -> G
 def _explain_full_memory(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:  # a CPU's allocator has no class of its own
+        if not (isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
+            raise
         raise UserError(f"the device has no room for {what}. {remedy}") from None
 
 

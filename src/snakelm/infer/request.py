@@ -9,7 +9,7 @@ from snakelm.config import InferenceConfig, ModelConfig
 from snakelm.data.tokenizer import open_tokenizer
 from snakelm.errors import UserError
 from snakelm.infer.glm_config import GlmConfig
-from snakelm.infer.prompts import Prompt, check_ids, check_lengths, gather_prompts, room_warnings
+from snakelm.infer.prompts import Prompt, check_ids, check_prompts, gather_prompts
 from snakelm.infer.rules import Rules
 from snakelm.models import architecture_of
 from snakelm.models.prompting import Prompting
@@ -48,8 +48,7 @@ def make_request(
         check_ids([settings.end_id], prompting.vocab_size, "end_id")
         prompting.end_ids.add(settings.end_id)
     prompts = gather_prompts(settings, prompting, start_ids)
-    check_lengths(prompts, config.seq_length)
-    warnings += room_warnings(prompts, config.seq_length, settings.max_new_tokens)
+    warnings += check_prompts(prompts, architecture_of(config), settings.max_new_tokens)
     return Request(found, settings, prompts, Rules.of(settings, prompting), warnings)
 
 
@@ -66,8 +65,8 @@ def prompting_of(found: FoundModel, config: ModelConfig, tokenizer: Path | None)
 def _check_layout(config: ModelConfig, settings: InferenceConfig) -> None:
     if problem := config.tensor_parallel_problem(settings.tensor, "--tp"):
         raise UserError(problem)
-    if settings.pipeline > config.layers:
+    if settings.pipeline > config.depth:
         raise UserError(
-            f"the model's {config.layers} layers cannot fill {settings.pipeline} pipeline stages. "
+            f"the model's {config.depth} layers cannot fill {settings.pipeline} pipeline stages. "
             "Lower --pp."
         )

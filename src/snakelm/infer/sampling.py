@@ -62,7 +62,8 @@ class Sampling(Search):
 
     @cached_property
     def _sampler(self) -> Sampler:
-        return Sampler(self.settings, self.prefixes, self.device)
+        prompts = [[*a, *b] for a, b in zip(self.sources, self.prefixes, strict=True)]
+        return Sampler(self.settings, prompts, self.device)
 
     @cached_property
     def _unfinished(self) -> set[int]:

@@ -33,8 +33,10 @@ class Search(ABC):
         settings: InferenceConfig,
         rules: Rules,
         device: torch.device,
+        sources: Sequence[Sequence[int]] = (),  # that an encoder read, one for each prefix
     ) -> None:
         self.prefixes, self.budgets = prefixes, budgets
+        self.sources = sources or [()] * len(prefixes)
         self.settings, self.rules, self.device = settings, rules, device
         # What is settled so far, with the end token if there was one.
         self.completions: list[list[int]] = [[] for _ in prefixes]

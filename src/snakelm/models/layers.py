@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,11 @@ from snakelm.kernels.cross_entropy import linear_cross_entropy
 
 # (input, weight, bias) -> output. Inference puts the fastest one for each shape in its place.
 Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+# What a module of a model with an encoder works on. In generation the source passes only once.
+Side = Literal["source", "target"]
+
+KeysAndValues = tuple[Tensor, Tensor]
 
 
 class Linear(nn.Module):
@@ -86,6 +91,30 @@ class Cache(Protocol):
         """Store `key` and `value`, and attend. All are [batch, heads, length, head size]."""
 
 
+class PairCache(Protocol):
+    """The same for a decoder that also reads a source, and makes its own bias on the scores."""
+
+    source_mask: Tensor  # [batch, source length]: false on padding
+
+    @property
+    def source_length(self) -> int:
+        """How many of the tokens now being fed are the source's: all of it at first, then none."""
+
+    @property
+    def offsets(self) -> Tensor:
+        """Each key's position less that of the tokens now being fed: [keys]."""
+
+    @property
+    def unseen(self) -> Tensor | None:
+        """The keys that are another beam's: [batch, 1, beams, keys]."""
+
+    def extend(self, layer: int, key: Tensor, value: Tensor) -> KeysAndValues:
+        """Store these, and return all so far. Each is [batch, heads, length, head size]."""
+
+    def of_source(self, layer: int, make: Callable[[], KeysAndValues]) -> KeysAndValues:
+        """Those of the source, which are made once."""
+
+
 class Stage(nn.Module):
     """A run of a model's layers: the whole model, or one stage of a pipeline.
 
@@ -110,3 +139,10 @@ class Stage(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.output.logits(hidden)
+
+    def side_of(self, path: str) -> Side | None:
+        """Of the module at `path`. None in a model without an encoder."""
+        return None
+
+    def make_headroom(self, dtype: torch.dtype) -> None:
+        """Before generating in `dtype`: keep the activations within its range."""

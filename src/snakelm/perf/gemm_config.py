@@ -30,19 +30,24 @@ class Problem:
     head_size: int
     tensor_ranks: int
     products: Sequence[Product]  # a layer's, beginning with QKV, and then the logits
-    layers: int  # on that rank
+    layers: int  # on that rank, which a decoding step passes through
+
+    @property
+    def _of_a_step(self) -> list[Product]:
+        return [each for each in self.products if each.side != "source"]
 
     def lines(self) -> list[tuple[int, Shape]]:
         """(sequence length, shape), in the order of the file."""
-        *layer, _ = self.products
+        layer = [each for each in self.products[:-1] if each.side != "target"]
         length, size = self.workload.longest_prompt, self.head_size
         count = self.workload.prompts * self.heads // self.tensor_ranks
         prompt = [each.shape(self.workload.prompts * length) for each in layer]
-        prompt[1:1] = [
+        out = next(n for n, each in enumerate(layer) if each.name.endswith("attention.out"))
+        prompt[out:out] = [
             Shape("attention.scores", length, size, length, count=count, batched=True),
             Shape("attention.values", length, length, size, count=count, batched=True),
         ]
-        step = [each.shape(self.workload.sequences) for each in self.products]
+        step = [each.shape(self.workload.sequences) for each in self._of_a_step]
         return [(length, shape) for shape in prompt] + [(1, shape) for shape in step]
 
     def shapes(self) -> list[Shape]:
@@ -51,7 +56,7 @@ class Problem:
     def weight_bytes(self, dtype: Precision) -> int:
         """That the rank reads for each token."""
         *layer, logits = (
-            each.shape(1).weight_bytes(DTYPES[dtype].itemsize) for each in self.products
+            each.shape(1).weight_bytes(DTYPES[dtype].itemsize) for each in self._of_a_step
         )
         return self.layers * sum(layer) + logits
 

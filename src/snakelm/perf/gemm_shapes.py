@@ -7,10 +7,8 @@ from dataclasses import dataclass, replace
 
 from snakelm.kernels.quantized import default_groups
 from snakelm.models import Architecture
-from snakelm.models.layers import Linear
+from snakelm.models.layers import Linear, Side
 from snakelm.tracking.records import GemmTiming
-
-_OUTPUT_LAYER = "tokens"
 
 
 @dataclass(frozen=True)
@@ -67,11 +65,14 @@ class Product:
     bias: bool = True  # in the same call, and not after a sum over ranks
     bits: int | None = None
     groups: int = 1
+    side: Side | None = None  # in a model with an encoder
 
     def calls(self, workload: Workload) -> list[tuple[int, int]]:
         """(m, how often) for the prefill and for the decoding steps."""
-        positions = 1 if self.last_position_only else workload.longest_prompt
-        return [(workload.prompts * positions, 1), (workload.sequences, workload.new_tokens - 1)]
+        one_position = self.last_position_only or self.side == "target"
+        prefill = (workload.prompts * (1 if one_position else workload.longest_prompt), 1)
+        steps = (workload.sequences, workload.new_tokens - 1)
+        return [prefill] if self.side == "source" else [prefill, steps]
 
     def shape(self, m: int) -> Shape:
         bits, groups = self.bits, self.groups
@@ -85,16 +86,20 @@ class Product:
 
 
 def products_of(architecture: Architecture, tensor_ranks: int) -> list[Product]:
+    model = architecture.build()
     modules: dict[str, list[str]] = {}
-    for path, module in architecture.build().named_modules():
+    for path, module in model.named_modules():
         if isinstance(module, Linear):
-            modules.setdefault(re.sub(r"^blocks\.\d+\.", "", path), []).append(path)
+            name, side = re.sub(r"^blocks\.\d+\.", "", path), model.side_of(path)
+            modules.setdefault(f"{side}.{name}" if side else name, []).append(path)
+    modules["logits"] = [path for path, module in model.named_modules() if module is model.output]
     products = []
-    for name, paths in (modules | {"logits": [_OUTPUT_LAYER]}).items():
-        weight, is_output = architecture.weights[f"{paths[0]}.weight"], paths == [_OUTPUT_LAYER]
+    for name, paths in modules.items():
+        weight, is_output = architecture.weights[f"{paths[0]}.weight"], name == "logits"
         n, k = map(len, weight.box(tensor_ranks, 0))
-        bias = not is_output and k == weight.shape[1]
-        products.append(Product(name, k, n, tuple(paths), is_output, bias))
+        bias = f"{paths[0]}.bias" in architecture.weights and k == weight.shape[1]
+        side = model.side_of(paths[0])
+        products.append(Product(name, k, n, tuple(paths), is_output, bias, side=side))
     return products
 
 

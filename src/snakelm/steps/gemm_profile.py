@@ -33,7 +33,8 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
         device = claim_one_rank(settings.ranks, run.train.device)
         dtype = choose_dtype(settings.dtype, device)
         config, products = model.architecture.config, _products(model, settings)
-        heads, layers = config.heads, math.ceil(config.layers / settings.pipeline)
+        decoding = config.decoder_layers or config.layers
+        heads, layers = config.heads, min(decoding, math.ceil(config.depth / settings.pipeline))
         problem = Problem(workload, heads, config.head_size, settings.tensor, products, layers)
         shapes = problem.shapes() + [
             product.shape(m)

@@ -1,6 +1,7 @@
 """T5: an encoder and a decoder of pre-norm blocks, with relative positions and no biases."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,12 +11,17 @@ from torch import Tensor, nn
 
 from snakelm.config import ModelConfig
 from snakelm.kernels.attention import BiasedAttention
-from snakelm.models.layers import Dropout, Embedding, Linear, Stage
+from snakelm.models.layers import Dropout, Embedding, KeysAndValues, Linear, PairCache, Side, Stage
 
 if TYPE_CHECKING:
     from snakelm.models.t5 import T5Architecture
 
-_ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+_FP16_HEADROOM = 256
 
 
 class RelativePositions(nn.Module):
@@ -30,10 +36,14 @@ class RelativePositions(nn.Module):
     def forward(self, queries: int, keys: int) -> Tensor:
         """[1, heads, queries, keys], where the queries are the last of the keys."""
         offsets = torch.arange(1 - keys, queries, device=self.weight.device)  # key - query
-        by_offset = self.weight[:, self._buckets(offsets)]
+        by_offset = self.at(offsets)
         if self.causal:
             by_offset = by_offset.masked_fill(offsets > 0, -torch.inf)
         return by_offset.unfold(1, keys, 1).flip(1)[None]
+
+    def at(self, offsets: Tensor) -> Tensor:
+        """[heads, offsets]."""
+        return self.weight[:, self._buckets(offsets)]
 
     def _buckets(self, offsets: Tensor) -> Tensor:
         """Near distances have a bucket each, and far ones share them on a log scale."""
@@ -45,7 +55,16 @@ class RelativePositions(nn.Module):
         return buckets if self.causal else buckets + count * (offsets > 0)
 
 
-class Attention(nn.Module):
+class Branch(nn.Module):
+    """A module whose output goes into the residual stream."""
+
+    headroom = 1  # how many times smaller than its true values the stream is kept
+
+    def shrunk(self, x: Tensor) -> Tensor:
+        return x if self.headroom == 1 else x / self.headroom
+
+
+class Attention(Branch):
     def __init__(self, config: ModelConfig, place: str, attend: BiasedAttention) -> None:
         super().__init__()
         self.head_size, self.attend = config.head_size, attend
@@ -56,19 +75,19 @@ class Attention(nn.Module):
         self.dropout = Dropout(config.dropout_at("attention"), f"{place} scores", per_head=True)
         self.out_dropout = Dropout(config.dropout_at("residual"), place)
 
-    def keys_and_values(self, seen: Tensor) -> tuple[Tensor, ...]:
+    def keys_and_values(self, seen: Tensor) -> KeysAndValues:
         """Each is [batch, heads, length, head size]."""
         both = self.key_value(seen).unflatten(-1, (-1, 2, self.head_size))
-        return both.transpose(1, 2).unbind(3)  # type: ignore[no-any-return]
+        key, value = both.transpose(1, 2).unbind(3)
+        return key, value
 
-    def forward(self, x: Tensor, seen: Tensor, bias: Tensor, seed: int | None) -> Tensor:
+    def forward(self, x: Tensor, seen: KeysAndValues, bias: Tensor, seed: int | None) -> Tensor:
         query = self.query(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-        key, value = self.keys_and_values(seen)
-        heads = self.attend(query, key, value, bias, self.dropout.prepare(x.device, seed))
+        heads = self.shrunk(self.attend(query, *seen, bias, self.dropout.prepare(x.device, seed)))
         return self.out_dropout(self.out(heads.transpose(1, 2).flatten(2)), seed)
 
 
-class MLP(nn.Module):
+class MLP(Branch):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.gated, self.activation = config.gated, _ACTIVATIONS[config.activation]
@@ -80,9 +99,9 @@ class MLP(nn.Module):
     def forward(self, x: Tensor, seed: int | None) -> Tensor:
         if self.gated:
             value, gate = self.up(x).unflatten(-1, (-1, 2)).unbind(-1)
-            units = value * self.activation(gate.contiguous())
+            units = self.shrunk(value) * self.activation(gate.contiguous())
         else:
-            units = self.activation(self.up(x))
+            units = self.shrunk(self.activation(self.up(x)))
         return self.out_dropout(self.down(self.dropout(units, seed)), seed)
 
 
@@ -100,13 +119,14 @@ class EncoderBlock(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor, seed: int | None) -> Tensor:
         normal = self.attention_norm(x)
-        x = x + self.attention(normal, normal, bias, seed)
+        x = x + self.attention(normal, self.attention.keys_and_values(normal), bias, seed)
         return x + self.mlp(self.mlp_norm(x), seed)
 
 
 class DecoderBlock(nn.Module):
     def __init__(self, config: ModelConfig, layer: int, attend: BiasedAttention) -> None:
         super().__init__()
+        self.layer = layer
         self.attention_norm = _norm(config)
         self.attention = Attention(config, f"attention {layer}", attend)
         self.cross_norm = _norm(config)
@@ -115,15 +135,24 @@ class DecoderBlock(nn.Module):
         self.mlp = MLP(config, layer)
 
     def forward(
-        self, x: Tensor, bias: Tensor, source: Tensor, padding: Tensor, seed: int | None
+        self,
+        x: Tensor,
+        bias: Tensor,
+        source: Tensor,
+        padding: Tensor,
+        seed: int | None,
+        cache: PairCache | None = None,
     ) -> Tensor:
         normal = self.attention_norm(x)
-        x = x + self.attention(normal, normal, bias, seed)
-        x = x + self.cross(self.cross_norm(x), source, padding, seed)
+        own = self.attention.keys_and_values(normal)
+        x = x + self.attention(normal, cache.extend(self.layer, *own) if cache else own, bias, seed)
+        read_source = partial(self.cross.keys_and_values, source)
+        seen = cache.of_source(self.layer, read_source) if cache else read_source()
+        x = x + self.cross(self.cross_norm(x), seen, padding, seed)
         return x + self.mlp(self.mlp_norm(x), seed)
 
 
-class T5(Stage):
+class T5(Stage, Branch):
     """Between stages, the source's states and the target's travel as one sequence."""
 
     def __init__(self, t5: "T5Architecture", layers: range, attend: BiasedAttention) -> None:
@@ -144,6 +173,7 @@ class T5(Stage):
             self.decoder_positions = RelativePositions(config, causal=True)
         kinds = {i: EncoderBlock if i in t5.encoder else DecoderBlock for i in layers}
         self.blocks = nn.ModuleDict({str(i): kind(config, i, attend) for i, kind in kinds.items()})
+        self.norm_epsilon = config.norm_epsilon
         if self.ends_encoder:
             self.encoder_norm, self.encoder_dropout = _norm(config), dropout("encoder")
         if self.is_last:
@@ -155,28 +185,52 @@ class T5(Stage):
     def output(self) -> Embedding:
         return self.tokens if self.tied_head else self.head
 
+    def side_of(self, path: str) -> Side:
+        in_encoder = path.startswith(("encoder_", *(f"blocks.{i}." for i in self.encoder)))
+        return "source" if in_encoder or path.endswith(".cross.key_value") else "target"
+
+    def make_headroom(self, dtype: torch.dtype) -> None:
+        """Trained T5s overflow fp16 in the residual stream.
+
+        Only norms read the stream, so dividing all of it by a power of two changes no result.
+        """
+        headroom = _FP16_HEADROOM if dtype == torch.float16 else 1
+        for module in self.modules():
+            if isinstance(module, Branch):
+                module.headroom = headroom
+            elif isinstance(module, nn.RMSNorm):
+                module.eps = self.norm_epsilon / headroom**2
+
     def forward(
         self,
         x: Tensor,
         *,
-        source_mask: Tensor,  # [batch, source length]: false on padding
-        decoder_tokens: Tensor,
+        source_mask: Tensor | None = None,  # [batch, source length]: false on padding
+        decoder_tokens: Tensor | None = None,
         labels: Tensor | None = None,
         loss_scale: float = 1.0,
         seed: int | None = None,
+        cache: PairCache | None = None,  # instead of the first two. The ids are then one sequence
     ) -> Tensor:
-        sources, targets = source_mask.size(1), decoder_tokens.size(1)
-        if self.is_first:
-            source = self.source_dropout(self.tokens(x), seed)
-            target = self.target_dropout(self.tokens(decoder_tokens), seed)
-        else:  # under sequence parallelism, the same share of each
-            source, target = x.tensor_split([x.size(1) * sources // (sources + targets)], 1)
+        if cache:
+            source_mask = cache.source_mask
+            x = self.shrunk(self.tokens(x)) if self.is_first else x
+            source, target = x.tensor_split([cache.source_length], 1)
+        else:
+            assert source_mask is not None and decoder_tokens is not None
+            sources, targets = source_mask.size(1), decoder_tokens.size(1)
+            if self.is_first:
+                source = self.source_dropout(self.shrunk(self.tokens(x)), seed)
+                target = self.target_dropout(self.shrunk(self.tokens(decoder_tokens)), seed)
+            else:  # under sequence parallelism, the same share of each
+                source, target = x.tensor_split([x.size(1) * sources // (sources + targets)], 1)
         padding = torch.where(source_mask, 0.0, -torch.inf).to(source.dtype)[:, None, None]
-        source = self.encode(source, padding, seed)
+        if source.size(1):
+            source = self.encode(source, padding, seed)
         if self.decoder:
-            bias = self.decoder_positions(targets, targets)
+            bias = self._step_bias(cache) if cache else self.decoder_positions(targets, targets)
             for layer in self.decoder:
-                target = self.blocks[layer](target, bias, source, padding, seed)
+                target = self.blocks[layer](target, bias, source, padding, seed, cache)
         if not self.is_last:
             return torch.cat([source, target], 1)
         target = self.decoder_dropout(self.decoder_norm(target), seed)
@@ -193,3 +247,7 @@ class T5(Stage):
         if self.ends_encoder:
             source = self.encoder_dropout(self.encoder_norm(source), seed)
         return source
+
+    def _step_bias(self, cache: PairCache) -> Tensor:
+        bias = self.decoder_positions.at(cache.offsets)[None, :, None]
+        return bias if cache.unseen is None else bias.masked_fill(cache.unseen, -torch.inf)
