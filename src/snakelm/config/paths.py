@@ -68,9 +68,40 @@ class RunFolder:
     def report(self) -> Path:
         return self.root / "report.html"
 
+    @property
+    def metrics_table(self) -> Path:
+        return self.root / "metrics.parquet"
+
+    @property
+    def steps_table(self) -> Path:
+        return self.root / "steps.parquet"
+
+    @property
+    def results(self) -> "ResultsFolder | None":
+        """The results/ that it lies in, if it does."""
+        return ResultsFolder(self.root.parent) if self.root.parent.name == "results" else None
+
     def log(self, step: str) -> Path:
         """Of all attempts."""
         return self.root / "logs" / f"{step}.log"
 
     def events(self, step: str) -> Path:
         return self.root / "events" / f"{step}.jsonl"
+
+
+@dataclass(frozen=True)
+class ResultsFolder:
+    """results/, with the files that compare its runs."""
+
+    root: Path
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def metrics_table(self) -> Path:
+        return self.root / "metrics.parquet"
+
+    def reported_runs(self) -> list[RunFolder]:
+        return [RunFolder(path.parent) for path in sorted(self.root.glob("*/metrics.json"))]

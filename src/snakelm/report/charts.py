@@ -2,7 +2,9 @@
 
 import io
 import math
+import re
 from collections.abc import Mapping
+from itertools import cycle
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -10,39 +12,64 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from snakelm.report.history import History, Throughput
+from snakelm.report.wording import score_name
 
-_BLUE, _ORANGE, _GREY = "#2563c9", "#d9640a", "#66707c"
+# Drawn in these, and then handed to the style sheet, which knows light from dark.
+_COLOURS = {
+    "#2563c9": "blue",
+    "#d9640a": "orange",
+    "#12886b": "green",
+    "#8b52c9": "violet",
+    "#66707c": "soft",
+    "#e6e9ed": "line",
+}
+_BLUE, _ORANGE, _GREEN, _VIOLET, _GREY, _LINE = _COLOURS
+_INCHES = (5.2, 3.0)  # half of a wide page, or all of a phone's
 _MOST_POINTS = 600
 _MOST_MARKERS = 40
 _STYLE = {
     "svg.fonttype": "none",  # real text: smaller, and it can be searched
+    "text.parse_math": False,
     "font.size": 10,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _GREY),
+    "axes.formatter.useoffset": False,
+    "axes.spines.left": False,
+    "ytick.left": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": _GREY,
     "axes.grid": True,
     "axes.grid.axis": "y",
-    "grid.color": "#e6e9ed",
+    "grid.color": _LINE,
     "legend.frameon": False,
 }
 
 
 def loss_chart(history: History, unigram_loss: float | None) -> str:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        axes = _new_axes("loss, nats a token", height=3.4)
+        axes = _new_axes("loss, nats a token")
         _plot_steps(axes, {n: step.loss for n, step in history.steps.items()}, "training")
         if history.val_losses:
-            steps, losses = zip(*sorted(history.val_losses.items()), strict=True)
-            marker = "o" if len(steps) <= _MOST_MARKERS else None
-            axes.plot(steps, losses, color=_ORANGE, marker=marker, label="validation")
+            _plot_steps(axes, history.val_losses, "validation", _ORANGE, marker="o")
         if unigram_loss is not None:
-            axes.axhline(unigram_loss, color=_GREY, linestyle="--", lw=1, label="counting unigrams")
+            axes.axhline(unigram_loss, color=_GREY, linestyle="--", lw=1, label="unigrams")
+        return _svg(axes)
+
+
+def scores_chart(history: History) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        axes = _new_axes("score on validation pairs")
+        names = dict.fromkeys(name for scores in history.scores.values() for name in scores)
+        for name, colour in zip(names, cycle((_BLUE, _ORANGE, _GREEN, _VIOLET))):
+            values = {step: each[name] for step, each in history.scores.items() if name in each}
+            _plot_steps(axes, values, score_name(name), colour, marker="o")
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         return _svg(axes)
 
 
 def throughput_chart(history: History, speed: Throughput) -> str:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        axes = _new_axes("samples/s", height=2.4)
+        axes = _new_axes("samples/s")
         rates = {
             number: step.setup.global_batch_size / (step.data_seconds + step.compute_seconds)
             for number, step in history.steps.items()
@@ -53,15 +80,19 @@ def throughput_chart(history: History, speed: Throughput) -> str:
         return _svg(axes)
 
 
-def _new_axes(label: str, height: float) -> Axes:
-    axes = Figure(figsize=(9.2, height), layout="constrained").subplots()
+def _new_axes(label: str) -> Axes:
+    axes = Figure(figsize=_INCHES, layout="constrained").subplots()
     axes.set(xlabel="step", ylabel=label)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_locator(
+        MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 2.5, 5, 10])
+    )
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     return axes
 
 
-def _plot_steps(axes: Axes, values: Mapping[int, float], label: str) -> None:
+def _plot_steps(
+    axes: Axes, values: Mapping[int, float], label: str, colour: str = _BLUE, marker: str = "."
+) -> None:
     """Long runs are averaged over groups of steps, so that the page stays small."""
     steps = sorted(values)
     size = math.ceil(len(steps) / _MOST_POINTS)
@@ -69,9 +100,10 @@ def _plot_steps(axes: Axes, values: Mapping[int, float], label: str) -> None:
     axes.plot(
         [sum(group) / len(group) for group in groups],
         [_mean([values[step] for step in group]) for group in groups],
-        color=_BLUE,
+        color=colour,
         lw=1.3,
-        marker="." if len(groups) <= _MOST_MARKERS else None,
+        markersize=4.5,
+        marker=marker if len(groups) <= _MOST_MARKERS else None,
         label=label if size == 1 else f"{label}, mean of {size:,}",
     )
 
@@ -82,10 +114,11 @@ def _mean(values: list[float]) -> float:
 
 
 def _svg(axes: Axes) -> str:
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
     figure = axes.figure
     assert isinstance(figure, Figure)
+    figure.legend(loc="outside upper right", ncols=4, fontsize=9, handlelength=1.2, columnspacing=1)
     text = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
-    return text.getvalue()[text.getvalue().index("<svg") :]
+    svg = text.getvalue()[text.getvalue().index("<svg") :]
+    return re.sub(rf"(?<=: )({'|'.join(_COLOURS)})", lambda c: f"var(--{_COLOURS[c[0]]})", svg)

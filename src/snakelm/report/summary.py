@@ -8,7 +8,7 @@ from snakelm.config import RunFolder
 from snakelm.config.project import load_project
 from snakelm.errors import UserError
 from snakelm.report import wording
-from snakelm.report.metrics import Metrics
+from snakelm.report.schema import Metrics
 from snakelm.tracking.address import (
     hide_passwords,
     is_server,
@@ -18,6 +18,8 @@ from snakelm.tracking.address import (
 )
 from snakelm.tracking.records import Generated
 
+_BASIS_FINDINGS = ("wrong_peak", "no_peak")  # which repeat `train.mfu_problem`, if there is one
+
 
 def summarise(folder: RunFolder) -> str:
     metrics = _read_metrics(folder)
@@ -25,11 +27,20 @@ def summarise(folder: RunFolder) -> str:
     if train := metrics.train:
         rows.append(("Loss", f"{wording.loss(train.final_loss)} after {train.steps:,} steps."))
         rows.append(("", wording.learning_verdict(train)))
+        if scores := wording.scores_verdict(train):
+            rows.append(("Scores", scores))
     if folder.generation.exists():
         samples = Generated.read(folder.generation).samples
         rows += [("Sample", _one_line(s.text)) for s in samples[:1]]
     rows += zip(("MFU", "", "", ""), _mfu_lines(metrics), strict=False)
-    rows += [("Report", str(folder.report)), ("MLflow", _where_mlflow_is())]
+    said = _BASIS_FINDINGS if train and train.mfu_problem else ()
+    for finding in metrics.findings:
+        if finding.kind not in said:
+            rows += [(finding.severity.title(), finding.title), ("", finding.remedy)]
+    rows.append(("Report", str(folder.report)))
+    if folder.results and folder.results.report.exists():
+        rows.append(("", f"{folder.results.report} compares it with other runs"))
+    rows.append(("MLflow", _where_mlflow_is()))
     return "\n".join([f"Run {metrics.run}", *(f"  {label:8}{text}" for label, text in rows)])
 
 

@@ -1,6 +1,6 @@
 """Numbers and verdicts in words, the same on the page and in the terminal."""
 
-from snakelm.report.metrics import Metrics, TrainMetrics
+from snakelm.report.schema import Metrics, TrainMetrics
 
 _PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 
@@ -10,6 +10,19 @@ def figure(value: float | None) -> str:
     if value is None:
         return "n/a"
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def whole(value: int | None) -> str:
+    return "n/a" if value is None else f"{value:,}"
+
+
+def score(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.2f}"
+
+
+def score_name(key: str) -> str:
+    """ROUGE-1, of `rouge1`."""
+    return f"ROUGE-{key.removeprefix('rouge')}" if key.startswith("rouge") else key
 
 
 def loss(value: float | None) -> str:
@@ -26,7 +39,17 @@ def scaled(value: float, unit: str) -> str:
     return f"{value / size:.4g} {prefix}{unit}"
 
 
-def duration(seconds: float) -> str:
+def memory(size: int | None) -> str:
+    if size is None:
+        return "n/a"
+    return f"{figure(size / 2**30)} GiB" if size >= 2**30 else f"{figure(size / 2**20)} MiB"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "n/a"
+    if seconds < 1:
+        return f"{figure(seconds * 1000) if seconds >= 5e-6 else 0} ms"
     if seconds >= 7200:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"
@@ -42,6 +65,14 @@ def learning_verdict(train: TrainMetrics) -> str:
         f"Validation loss {loss(train.val_loss)} {beats} counting unigrams "
         f"({loss(train.unigram_val_loss)})."
     )
+
+
+def scores_verdict(train: TrainMetrics) -> str | None:
+    if not train.scores:
+        return None
+    scores = ", ".join(f"{score_name(key)} {score(value)}" for key, value in train.scores.items())
+    target = {None: "", True: " The target was reached.", False: " The target was not reached."}
+    return f"{scores}.{target[train.reached_target]}"
 
 
 def mfu_sum(metrics: Metrics) -> str | None:

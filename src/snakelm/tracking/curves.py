@@ -8,6 +8,7 @@ from snakelm.tracking.events import Event
 from snakelm.tracking.store import POINTS_PER_BATCH, Point, StoredRun
 from snakelm.tracking.tail import EventTail
 
+SCORES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 # Event fields and the metrics they become. The first of each stands for the whole event.
 _METRICS = {
     "step": {
@@ -23,7 +24,7 @@ _METRICS = {
             "skipped",
         )
     },
-    "validation": {"val_loss": "val_loss"},
+    "validation": {name: name for name in ("val_loss", *SCORES)},
     "checkpoint": {"seconds": "checkpoint_seconds"},
     "devices": {
         name: f"device_{name}"
@@ -31,7 +32,7 @@ _METRICS = {
     },
 }
 ALL_CURVES = frozenset(name for names in _METRICS.values() for name in names.values())
-MAIN_CURVES = frozenset({"loss", "val_loss", "samples_per_second"})
+MAIN_CURVES = frozenset({"loss", "val_loss", "samples_per_second", *SCORES})
 # A step repeated on another layout differs by rounding, which is no news.
 _SAME_WITHIN = 1e-3
 _SENT_UNTIL = "snakelm.curves_until"
@@ -64,6 +65,7 @@ class CurveSender:
     def _new_points(self, event: Event) -> list[Point]:
         names = _METRICS.get(event["event"], {})
         step = event.get("step") or event.get("after_step") or 0
+        event = event | (event.get("scores") or {})
         points = [
             Point(name, math.nan if event[field] is None else event[field], event["time"], step)
             for field, name in names.items()

@@ -117,6 +117,10 @@ class StoredRun:
     def has_metric(self, key: str) -> bool:
         return key in self._run.data.metrics
 
+    def names(self) -> tuple[list[str], list[str]]:
+        """Of its metrics, and of its tags."""
+        return list(self._run.data.metrics), list(self._run.data.tags)
+
     def history(self, key: str) -> dict[int, float]:
         """The newest value of a metric at each step."""
         points = sorted(self._client.get_metric_history(self.id, key), key=lambda p: p.timestamp)
@@ -155,8 +159,8 @@ class StoredRun:
         if metrics:
             self._client.log_batch(self.id, metrics=metrics)
 
-    def log_file(self, path: Path) -> None:
-        self._client.log_artifact(self.id, str(path))
+    def log_file(self, path: Path, folder: str | None = None) -> None:
+        self._client.log_artifact(self.id, str(path), folder)
 
     def set_status(self, status: str, last_time: float) -> None:
         """`last_time` is that of the newest event. Only a newer one reopens a closed run."""

@@ -4,6 +4,7 @@ import hashlib
 import math
 import time
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -11,17 +12,13 @@ import orjson
 from snakelm.config import RunFolder
 from snakelm.config.paths import STEPS
 from snakelm.tracking.curves import ALL_CURVES, MAIN_CURVES, CurveSender
+from snakelm.tracking.reported import report_figures, report_tags
 from snakelm.tracking.store import Point, Store, StoredRun
 from snakelm.tracking.tail import Attempt, StepOutline
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _PRECEDENCE = ("RUNNING", "FAILED", "KILLED", "FINISHED")  # of the steps' statuses, for the parent
 _OWN_STEPS = STEPS[STEPS.index("pretrain") :]  # earlier ones may have run long ago, for another run
-_RESULTS = {
-    "train": ("mfu", "p_whole", "p_train", "p_core", "final_loss", "unigram_val_loss"),
-    "inference": ("prefill_ms", "decode_tokens_per_second"),
-    "device": ("peak_flops",),
-}
 _IDENTITY = "snakelm.identity"
 _REPORTED = "snakelm.reported_at"
 
@@ -56,7 +53,7 @@ class TrackedRun:
                 self._send_step(step, statuses[step])
         last = max(latest, key=lambda step: latest[step].last_time)
         if statuses.get("report") == "FINISHED":
-            self._send_report(latest["report"].last_time)
+            self._send_report(latest["report"])
         over = closing or last == "report"
         status = min(statuses.values(), key=_PRECEDENCE.index) if over else "RUNNING"
         self._parent.set_status(status, latest[last].last_time)
@@ -123,26 +120,32 @@ class TrackedRun:
             _log_figures(child, metrics, attempt.last_time)
         child.set_status(status, attempt.last_time)
 
-    def _send_report(self, reported_at: float) -> None:
-        files = (self._folder.report, self._folder.metrics)
-        if self._parent.tag(_REPORTED) == str(reported_at) or not all(f.exists() for f in files):
+    def _send_report(self, attempt: Attempt) -> None:
+        folder, parent, reported_at = self._folder, self._parent, attempt.last_time
+        if parent.tag(_REPORTED) == str(reported_at):
             return
-        results = orjson.loads(self._folder.metrics.read_bytes())
-        figures = {
-            key: (results[part] or {}).get(key) for part, keys in _RESULTS.items() for key in keys
-        }
-        _log_figures(self._parent, figures, reported_at)
-        for path in files:
-            self._parent.log_file(path)
-            self._children["report"].log_file(path)
-        self._parent.set_tags(
-            {
-                "mode": results["mode"],
-                "peak_source": (results["device"] or {}).get("peak_source"),
-                "mfu_problem": (results["train"] or {}).get("mfu_problem"),
-                _REPORTED: reported_at,
-            }
-        )
+        if not (folder.report.exists() and folder.metrics.exists()):
+            # A sweep's job has no page. Its figures are in its last event.
+            _log_figures(parent, (attempt.end or {}).get("metrics", {}), reported_at)
+            return
+        results = orjson.loads(folder.metrics.read_bytes())
+        stored_metrics, stored_tags = parent.names()
+        _log_figures(parent, report_figures(results, stored_metrics), reported_at)
+        for path in (folder.report, folder.metrics):
+            parent.log_file(path)
+        self._send_files(self._children["report"])
+        parent.set_tags(report_tags(results, stored_tags) | {_REPORTED: reported_at})
+
+    def _send_files(self, run: StoredRun) -> None:
+        """An earlier release wrote only the first two."""
+        own = self._folder
+        for path in filter(
+            Path.exists, (own.report, own.metrics, own.metrics_table, own.steps_table)
+        ):
+            run.log_file(path)
+        if own.results:
+            for path in filter(Path.exists, (own.results.report, own.results.metrics_table)):
+                run.log_file(path, "comparison")
 
 
 def _log_settings(run: StoredRun, attempt: Attempt) -> None:

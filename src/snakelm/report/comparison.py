@@ -1,0 +1,95 @@
+"""results/report.html and results/metrics.parquet: the runs beside each other and published ones.
+
+They only read the metrics.json files that are there, so asking for them starts no run.
+"""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from snakelm import __version__
+from snakelm.config.load import read_table
+from snakelm.config.paths import ResultsFolder
+from snakelm.files import write_text
+from snakelm.report.figures import Row, published_row, run_row
+from snakelm.report.html import render
+from snakelm.report.published import read_published
+from snakelm.report.schema import Metrics
+
+
+@dataclass(frozen=True)
+class _Sources:
+    """All that the comparison follows from."""
+
+    metrics: dict[str, bytes]  # by the name of the run's folder
+    digest: str
+
+
+def is_current(folder: ResultsFolder) -> bool:
+    """By content, since times would miss a run that was deleted, or copied in."""
+    with suppress(FileNotFoundError):
+        page = folder.report.read_bytes()
+        return folder.metrics_table.exists() and _read_sources(folder).digest.encode() in page
+    return False
+
+
+def write_comparison(folder: ResultsFolder) -> None:
+    """Runs may end together. Whoever writes last looks again, and so leaves none of them out."""
+    written = None
+    while (sources := _read_sources(folder)) != written:
+        _write(folder, sources)
+        written = sources
+
+
+def _read_sources(folder: ResultsFolder) -> _Sources:
+    metrics = {}
+    for run in folder.reported_runs():
+        try:
+            metrics[run.name] = run.metrics.read_bytes()
+        except FileNotFoundError:  # its report is being made again
+            continue
+        except OSError:
+            metrics[run.name] = b""
+    tables = [read_table(name) for name in ("published.yaml", "devices.yaml")]
+    content = json.dumps([__version__, tables, metrics], default=str)
+    return _Sources(metrics, hashlib.sha256(content.encode()).hexdigest())
+
+
+def _write(folder: ResultsFolder, sources: _Sources) -> None:
+    from snakelm.report.parquet import write_metrics  # Snakemake only asks `is_current`
+
+    runs, unreadable = [], []
+    for name, content in sources.metrics.items():
+        try:
+            runs.append(Metrics.model_validate_json(content).model_copy(update={"run": name}))
+        except ValidationError:
+            unreadable.append(name)
+    ours, theirs = list(map(run_row, runs)), list(map(published_row, read_published()))
+    write_metrics(folder.metrics_table, ours + theirs)
+    page = render(
+        "comparison.html",
+        runs=runs,
+        ours=ours,
+        theirs=theirs,
+        groups=_by_model(ours + theirs),
+        unreadable=unreadable,
+        digest=sources.digest,
+    )
+    write_text(folder.report, page)
+
+
+def _by_model(rows: list[Row]) -> list[list[Row]]:
+    """The rows that trained. A published one stands with our runs of its recipe or its model."""
+    models = {row["run"]: _model(row) for row in rows if row["mode"] != "published"}
+    groups: dict[object, list[Row]] = {}
+    for row in rows:
+        if "train.p_train" in row or "train.p_core" in row:
+            groups.setdefault(models.get(row.get("published.run"), _model(row)), []).append(row)
+    return list(groups.values())
+
+
+def _model(row: Row) -> tuple[object, ...]:
+    return tuple(row.get(f"model.{key}") for key in ("family", "parameters", "flops_per_sample"))

@@ -1,0 +1,50 @@
+"""Filling in the templates. Whatever is not marked safe there is shown as text."""
+
+import functools
+import re
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from snakelm.report import wording
+
+_WORDS = (
+    wording.figure,
+    wording.whole,
+    wording.loss,
+    wording.score,
+    wording.score_name,
+    wording.percent,
+    wording.scaled,
+    wording.memory,
+    wording.duration,
+)
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@functools.cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("snakelm.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {word.__name__: word for word in _WORDS}
+    environment.filters |= {"prose": _prose, "width": _width}
+    return environment
+
+
+def _prose(text: str) -> Markup:
+    """Plain text, in which what stands between backticks is code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def _width(share: float) -> str:
+    """As a CSS length that stays inside its track."""
+    return f"{min(max(share, 0), 1):.2%}"
