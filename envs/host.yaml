@@ -5,6 +5,7 @@ dependencies:
   - python=3.12
   # PyPI's wheels of these need glibc 2.28.
   - greenlet=3.5.6
+  - libparquet=25.0.0
   - matplotlib-base=3.10.9
   - numpy=2.5.4
   - pandas=3.0.6
@@ -19,6 +20,7 @@ dependencies:
       - huggingface_hub==2.8.0
       - jinja2==3.1.6
       - mlflow==3.18.2
+      - nltk==3.10.4
       - orjson==3.13.0
       - psutil==7.2.2
       - pydantic==2.14.4

@@ -11,8 +11,10 @@ dependencies:
       - huggingface_hub==2.8.0
       - jinja2==3.1.6
       - matplotlib==3.10.9
+      - nltk==3.10.4
       - orjson==3.13.0
       - psutil==7.2.2
+      - pyarrow==25.0.1
       - pydantic==2.14.4
       - pyyaml==6.0.5
       - requests==2.34.2

@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from snakelm.config.paths import shipped_project
 
 ROOT = shipped_project()
-CONDA_NAMES = {"pytorch": "torch", "matplotlib-base": "matplotlib"}
+CONDA_NAMES = {"pytorch": "torch", "matplotlib-base": "matplotlib", "pyarrow-core": "pyarrow"}
 
 
 def dependencies(python):

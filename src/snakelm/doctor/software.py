@@ -17,9 +17,11 @@ DTK_FLOOR = "26.04"
 PACKAGE_FLOORS = {
     "filelock": "3.15",
     "huggingface_hub": "1.0",
+    "nltk": "3.9",
     "numpy": "1.26",
     "orjson": "3.10",
     "psutil": "5.9",
+    "pyarrow": "14",
     "pydantic": "2.8",
     "pyyaml": "6",
     "requests": "2.31",
@@ -31,6 +33,7 @@ PACKAGE_FLOORS = {
     "zstandard": "0.22",
 }
 _MODULES = {"pyyaml": "yaml"}
+_SLOW_TO_IMPORT = ("nltk",)  # it takes seconds, so being installed has to do
 _NEWER_DTK = (
     f"Use DTK {DTK_FLOOR} or later, with its own PyTorch. On an older system, a container gives "
     "both: set runtime.container and runtime.image in config/site.yaml."
@@ -119,12 +122,15 @@ def _check_packages(versions: dict[str, str]) -> list[Finding]:
     for name, floor in PACKAGE_FLOORS.items():
         remedy = f"Install it for this Python: {sys.executable} -m pip install '{name}>={floor}'"
         try:
-            module = import_module(_MODULES.get(name, name))
+            if name in _SLOW_TO_IMPORT:
+                version = metadata.version(name)
+            else:
+                version = _installed_version(name, import_module(_MODULES.get(name, name)))
         except Exception as error:
             message = f"{name} cannot be imported: {first_line(error)}"
             findings.append(failure("packages", message, remedy))
             continue
-        version = versions[name] = _installed_version(name, module)
+        versions[name] = version
         if _is_older(version, floor):
             findings.append(warning("packages", f"{name} {version} is older than {floor}", remedy))
         else:
