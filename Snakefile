@@ -9,6 +9,7 @@ include: "workflow/rules/runtime.smk"
 include: "workflow/rules/data.smk"
 include: "workflow/rules/weights.smk"
 include: "workflow/rules/train.smk"
+include: "workflow/rules/sweep.smk"
 include: "workflow/rules/infer.smk"
 include: "workflow/rules/report.smk"
 
@@ -17,4 +18,5 @@ rule all:
     default_target: True
     input:
         listed_runs,
+        comparison_if_due,
     localrule: True

@@ -1,10 +1,12 @@
 # What one device can do at best: dense TFLOP/s, without sparsity. MFU is measured against these.
 #
-# To add a device or correct a figure, write its whole entry in your working folder's copy.
+# Edit your working folder's copy. What it leaves out stays as shipped, so one line corrects a peak:
+#   Z100: {tflops: {fp16: 24.5}, source: our vendor's data sheet}
 #   names       as `torch.cuda.get_device_name()` gives them. The key is a name too
 #   precision   what `precision: auto` means on this device
 #   tflops      only the arithmetic that the hardware has; anything else gets a measured peak
 #   confidence  high: the vendor's figure; medium: one credible report; low: inferred
+#   origins     the source and confidence of a peak that has its own
 
 Z100:
   names: [Z200SM_71, ZIFANG]
@@ -13,8 +15,10 @@ Z100:
   memory_gb: 16
   source: >-
     FlagOpen/FlagPerf, training/dcu, aquila2_7B_container-in_container/config.py, for a 16 GB DCU
-    that it does not name. fp32 is taken as half of fp16
+    that it does not name
   confidence: low
+  origins: &gfx906
+    fp32: {source: "half of the fp16 peak, since gfx906 packs two fp16 values", confidence: low}
 Z100L:
   precision: fp16
   tflops: {fp32: 12.25, fp16: 24.5}
@@ -22,8 +26,9 @@ Z100L:
   bandwidth_gb_per_second: 784
   source: >-
     sibadaaa/z100-vllm, docs/archive/hygon_z100.md: the top of the range 20.2 to 24.5, where 19.6
-    was measured. fp32 is taken as half of fp16. The bandwidth is a measured one
+    was measured. The bandwidth is a measured one
   confidence: medium
+  origins: *gfx906
 K100:
   precision: fp16
   tflops: {fp32: 24.5, fp16: 100}
@@ -31,6 +36,7 @@ K100:
   source: wangzy0327/hblas-bench, DCU-bench.md, a user's copy of the vendor's figures
   confidence: low
 K100_AI:
+  names: [K100AI]
   precision: bf16
   tflops: {fp32: 49, tf32: 98, fp16: 196, bf16: 196}
   memory_gb: 64
@@ -64,14 +70,14 @@ V100-PCIe-16GB: &v100_pcie
 V100-PCIe-32GB: {<<: *v100_pcie, names: [Tesla V100-PCIE-32GB], memory_gb: 32}
 
 A100-80GB: &a100
-  names: [A100, A100-SXM4-80GB]
+  names: [A100, A100 SXM, A100-SXM4-80GB]
   precision: bf16
   tflops: {fp32: 19.5, tf32: 156, fp16: 312, bf16: 312}
   memory_gb: 80
   bandwidth_gb_per_second: 2000
   source: &vendors stas00/ml-engineering, compute/accelerator/README.md, from the vendor's figures
   confidence: high
-A100-PCIe-80GB: {<<: *a100, names: [A100 80GB PCIe], bandwidth_gb_per_second: 1940}
+A100-PCIe-80GB: {<<: *a100, names: [A100 80GB PCIe, A100 PCIe], bandwidth_gb_per_second: 1940}
 A100-40GB:
   <<: *a100
   names: [A100-SXM4-40GB, A100-PCIE-40GB]
@@ -81,7 +87,7 @@ A100-40GB:
   confidence: medium
 
 H100: &h100
-  names: [H100 80GB HBM3, H100 SXM]
+  names: [H100 80GB HBM3, H100 SXM, H100 SXM5, H100 SXM5 80GB]
   precision: bf16
   tflops: {fp32: 67, tf32: 494.5, fp16: 989, bf16: 989}
   memory_gb: 80
@@ -90,7 +96,7 @@ H100: &h100
   confidence: high
 H100-PCIe:
   <<: *h100
-  names: []
+  names: [H100 80GB PCIe]
   tflops: {fp32: 51, tf32: 378, fp16: 756, bf16: 756}
   bandwidth_gb_per_second: 2000
 H200: {<<: *h100, names: [H200 SXM], memory_gb: 141, bandwidth_gb_per_second: 4800}

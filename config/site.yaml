@@ -36,8 +36,8 @@ nodes:
 
 placement:
   cpu_steps: cpu # decompress, preprocess, convert
-  device_steps: default # pretrain, gemm_profile, inference
-  runs: {glm_130b: large} # other classes for the device steps of some runs
+  device_steps: default # pretrain, sweeps, gemm_profile, inference
+  runs: {glm_130b: large, t5_small: large} # other classes for the device steps of some runs
 
 stop_margin_minutes: 15 # training saves and stops this long before a job's time limit
 doctor_from_nodes: 4 # a run of this many nodes is preceded by a short `doctor` job

@@ -5,10 +5,11 @@ import math
 import pytest
 
 from snakelm.cluster import slurm
-from snakelm.cluster.request import request_for
+from snakelm.cluster.request import request_for, request_for_point
 from snakelm.cluster.slurm import Nodes, seconds_of
 from snakelm.config import load_run
 from snakelm.config.paths import shipped_project
+from snakelm.config.points import sweep_points
 from snakelm.config.section import read_yaml, validate
 from snakelm.config.site import SITE_FILE, SiteConfig
 from snakelm.errors import UserError
@@ -96,3 +97,24 @@ def test_devices_are_counted_as_sinfo_lists_them(gres, name, count):
 def test_slurm_durations():
     durations = ["05:07", "01:00:00", "2-03:00:01", "UNLIMITED", "infinite"]
     assert list(map(seconds_of, durations)) == [307, 3600, 183601, math.inf, math.inf]
+
+
+def ask_for_points(sweep, **site):
+    values = validate(SiteConfig, read_yaml(shipped_project() / SITE_FILE) | site, SITE_FILE)
+    run = load_run(shipped_project() / "config/runs/gpt2.yaml", [f"sweep={sweep}"])
+    return [request_for_point("gpt2", point, values, "dcu") for point in sweep_points(run)]
+
+
+def test_each_point_of_a_sweep_asks_for_its_layout_on_nodes_of_its_own():
+    large = {"runs": {"gpt2": "large"}}
+    asked = ask_for_points("{layouts: [1x1, 2x8, 2x2]}", placement=large)
+    resources = [[each.resources()[key] for key in ("nodes", "tasks", "gres")] for each in asked]
+    assert resources == [[1, 1, "dcu:1"], [2, 16, "dcu:8"], [2, 4, "dcu:2"]]
+    assert all("--exclusive" in each.sbatch_options() and each.minutes < 120 for each in asked)
+    (shared,) = ask_for_points("{batch_sizes: [2], exclusive: false}")
+    assert (shared.nodes, shared.tasks_per_node, shared.exclusive) == (1, 4, False)
+
+
+def test_a_point_with_more_devices_than_a_node_has_is_refused():
+    with pytest.raises(UserError, match=r"2x8-b4 of gpt2 needs 8 devices.*nodes.default.*has 4"):
+        ask_for_points("{layouts: [1x4, 2x8]}")

@@ -2,8 +2,11 @@ from pathlib import Path
 
 import pytest
 
+from snakelm.config.paths import shipped_project
+from snakelm.config.section import read_yaml
 from snakelm.errors import UserError
-from snakelm.perf.devices import find_device, read_devices
+from snakelm.perf.devices import Origin, find_device, read_devices
+from snakelm.perf.mfu import Hardware, find_peak
 
 
 @pytest.mark.parametrize(
@@ -52,3 +55,72 @@ def test_the_users_table_wins_and_is_checked(tmp_path, monkeypatch):
     table.write_text("Ours: {precision: fp16, tflop: {fp16: 22}, source: us}")
     with pytest.raises(UserError, match=r"devices\.yaml: Ours: tflop: .*Did you mean tflops"):
         find_device("Ours")
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("config").mkdir()
+    return Path("config/devices.yaml")
+
+
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "A100-80GB"),
+        ("NVIDIA A100 80GB PCIe", "A100-PCIe-80GB"),
+        ("NVIDIA A100-PCIE-40GB", "A100-40GB"),
+        ("NVIDIA H100-SXM5-80GB", "H100"),
+        ("NVIDIA H100 PCIe", "H100-PCIe"),
+        ("NVIDIA H200", "H200"),
+        ("Hygon DCU Z100L", "Z100L"),
+        ("K100-AI", "K100_AI"),
+        ("BW200", "BW1000"),
+    ],
+)
+def test_names_as_drivers_report_them(name, entry):
+    assert find_device(name).name == entry
+
+
+def test_every_shipped_peak_says_where_it_is_from():
+    for entry in read_yaml(shipped_project() / "config/devices.yaml").values():
+        assert entry["source"] and entry["confidence"]
+    z100l = find_device("Z100L")
+    assert [z100l.origin(each).confidence for each in ("fp16", "fp32")] == ["medium", "low"]
+
+
+def test_one_peak_is_overridden_and_the_others_keep_their_source(table):
+    shipped = find_device("A100")
+    table.write_text("A100: {tflops: {tf32: 150}, source: our test, confidence: low}")
+    ours = find_device("NVIDIA A100-SXM4-80GB")
+    assert ours.tflops == shipped.tflops | {"tf32": 150}
+    assert ours.origin("tf32") == Origin(source="our test", confidence="low")
+    assert ours.origin("bf16") == shipped.origin("bf16")
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_changed_peak_does_not_borrow_the_shipped_source(table, is_copy):
+    copy = (shipped_project() / table).read_text().replace("tf32: 156", "tf32: 150")
+    table.write_text(copy if is_copy else "A100-80GB: {tflops: {tf32: 150}}")
+    peak = find_peak(Hardware("A100", "tf32", 1))
+    assert peak.flops_per_rank == 150e12
+    assert peak.source.endswith("medium confidence): set in config/devices.yaml")
+    assert "high confidence" in find_peak(Hardware("A100", "bf16", 1)).source
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("Z10: {tflops: {fp16: 22}}", "is a new device, so it needs precision and source"),
+        ("Z100: {tflops: {fp16: 2.2e13}}", "fp16 is in TFLOP/s: write 22"),
+        ("Z100: {tflops: {fp16: 0}}", "tflops.fp16: should be greater than 0"),
+        ("Z100: {tflops: {half: 22}}", "half"),
+        ("Z100: {tflops: 22}", "tflops: should be a valid dictionary"),
+        ("Z100: 22", "should hold keys and values"),
+        ("Z100: {names: [NVIDIA]}", "names no model"),
+    ],
+)
+def test_a_bad_entry_is_named(table, entry, message):
+    table.write_text(entry)
+    with pytest.raises(UserError, match=f"config/devices.yaml: Z10.*{message}"):
+        find_device("A100")

@@ -7,11 +7,13 @@ from pathlib import Path
 from snakemake.settings.types import DeploymentMethod
 
 from snakelm.cluster.request import RESOURCES
+from snakelm.config.points import POINT_NAME, sweep_points, sweep_table
 from snakelm.console import TERMINAL_VARIABLE
 from snakelm.errors import UserError
 from snakelm.runtime.worker import CONDA_VARIABLE
+from snakelm.workflow import sweeps
 from snakelm.workflow.project import Project
-from snakelm.workflow.runs import RESULTS, RUN_NAME, run_folder
+from snakelm.workflow.runs import RESULTS, RUN_NAME, run_file, run_folder
 
 
 def checked(function):
@@ -75,6 +77,35 @@ def training_record(wildcards):
     return [run_folder(wildcards.run).trained] * checked(runs.__getitem__)(wildcards.run).trains
 
 
+@checked
+def point_inputs(wildcards):
+    """None for a point that has been measured as it is now described."""
+    folder, point = run_folder(wildcards.run), project.point(wildcards.run, wildcards.point)
+    if not sweeps.is_due(folder, point):
+        return []
+    if not project.is_main:
+        return runs.corpus_inputs(wildcards.run)
+    workflow.dag.forcefiles.add(str(point.folder(folder).outcome))
+    return [*runs.corpus_inputs(wildcards.run), *project.runtime.prerequisites()]
+
+
+@checked
+def point_records(wildcards):
+    folder, run = run_folder(wildcards.run), runs[wildcards.run]
+    if run.sweep is None:
+        raise UserError(
+            f"{run_file(wildcards.run)} has no sweep. Add one, such as sweep: {{layouts: [1x1, 1x2]}}"
+        )
+    if not sweeps.is_table_current(folder, run):
+        workflow.dag.forcefiles.add(str(sweep_table(folder)))
+    return [point.folder(folder).outcome for point in sweep_points(run)]
+
+
+@checked
+def sweep_record(wildcards):
+    return [sweep_table(run_folder(wildcards.run))] if runs[wildcards.run].sweep else []
+
+
 def prerequisites_of(step):
     """Besides, have the step run again if its settings have changed."""
 
@@ -93,9 +124,11 @@ def resources_of(step):
         return {"mpi": ""} if project.place == "job" else {}
 
     def resource(key):
-        return checked(
-            lambda wildcards: project.request(step, run_name(wildcards)).resources()[key]
-        )
+        def value(wildcards):
+            request = project.request(step, run_name(wildcards), wildcards.get("point"))
+            return request.resources()[key]
+
+        return checked(value)
 
     return {"mpi": "", "tasks_per_gpu": 0, **{key: resource(key) for key in RESOURCES}}
 
@@ -109,8 +142,9 @@ def start_project():
     jobs = list(workflow.dag.needrun_jobs())
     steps = [job for job in jobs if {"run", "key"} & set(job.wildcards.keys())]
     project.start(
-        [(job.name, run_name(job.wildcards)) for job in steps],
+        [(job.name, run_name(job.wildcards)) for job in steps if job.name != "sweep_point"],
         {str(path) for job in jobs for path in job.output},
+        [(job.wildcards.run, job.wildcards.point) for job in jobs if job.name == "sweep_point"],
     )
 
 

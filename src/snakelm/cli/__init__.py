@@ -14,6 +14,7 @@ from snakelm.cli import (
     generate,
     init,
     launch,
+    mfu,
     preprocess,
     run,
     status,
@@ -38,6 +39,7 @@ app.command(context_settings=PASS_THROUGH, add_help_option=False)(run.run)
 app.command(context_settings=PASS_THROUGH, add_help_option=False)(preprocess.preprocess)
 app.command(context_settings={"allow_extra_args": True})(train.train)
 app.command(context_settings={"allow_extra_args": True})(verify.verify)
+app.command(context_settings={"allow_extra_args": True})(mfu.mfu)
 app.command()(convert.convert)
 app.command()(gemm.gemm)
 app.command()(generate.generate)

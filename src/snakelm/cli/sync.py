@@ -16,14 +16,16 @@ def sync(
 ) -> None:
     """Send runs to MLflow. What is already there is not sent twice."""
     from snakelm.config import RunFolder
+    from snakelm.config.points import point_folders
     from snakelm.config.project import load_project
     from snakelm.console import say
     from snakelm.tracking.forward import Forwarder, has_events
 
     for path in folders or ():
-        if not has_events(RunFolder(path)):
+        if not any(map(has_events, [RunFolder(path), *point_folders(RunFolder(path))])):
             raise UserError(f"{path} has no events. Name a run's folder, such as results/demo.")
-    runs = list(filter(has_events, map(RunFolder, folders or sorted(Path("results").glob("*")))))
+    named = [RunFolder(path) for path in folders or sorted(Path("results").glob("*"))]
+    runs = [each for run in named for each in (run, *point_folders(run)) if has_events(each)]
     if not runs:
         raise UserError("there are no runs under results/. Name a run's folder, or start a run.")
     tracking = load_project().tracking

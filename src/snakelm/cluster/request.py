@@ -2,16 +2,17 @@
 
 import math
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from snakelm.cluster.slurm import nodes_in
 from snakelm.config import RunConfig
 from snakelm.config.nodes import NodeClass
+from snakelm.config.points import Point
 from snakelm.config.site import SITE_FILE, SiteConfig
 from snakelm.errors import UserError
 from snakelm.models import architecture_of
 
-DEVICE_STEPS = ("doctor", "pretrain", "gemm_profile", "inference")
+DEVICE_STEPS = ("doctor", "pretrain", "sweep_point", "gemm_profile", "inference")
 _UNPACKING_STEPS = ("decompress", "decompress_weights")
 SUBMITTED_STEPS = (*_UNPACKING_STEPS, "preprocess", "convert", *DEVICE_STEPS)
 
@@ -90,14 +91,38 @@ def class_name_for(step: str, name: str, site: SiteConfig) -> str:
     return site.placement.runs.get(name, site.placement.device_steps)
 
 
-def request_for(step: str, name: str, run: RunConfig, site: SiteConfig, gres: str) -> Request:
-    """For a step of the run called `name`. `gres` is what the profile calls a device."""
+def request_for_point(name: str, point: Point, site: SiteConfig, gres: str) -> Request:
+    """For a job of the sweep of the run called `name`."""
+    class_name = class_name_for("sweep_point", name, site)
+    if point.shape and 0 < (room := site.nodes[class_name].count) < point.shape[1]:
+        raise UserError(
+            f"sweep point {point.name} of {name} needs {point.shape[1]} devices in a node, but "
+            f"nodes.{class_name} in {SITE_FILE} has {room}. Change sweep.layouts, or name another "
+            "class in placement.runs."
+        )
+    request = request_for("sweep_point", name, point.run, site, gres, point.shape)
+    # On a shared node, another job's traffic would be timed too.
+    return replace(request, exclusive=point.exclusive)
+
+
+def request_for(
+    step: str,
+    name: str,
+    run: RunConfig,
+    site: SiteConfig,
+    gres: str,
+    shape: tuple[int, int] | None = None,
+) -> Request:
+    """For a step of the run called `name`. `gres` is what the profile calls a device.
+
+    `shape` gives the nodes and the tasks on each, which otherwise follow from the run's layout.
+    """
     class_name = class_name_for(step, name, site)
     kind = site.nodes[class_name]
     partition = kind.partition or site.partition
     gres = kind.gres or gres
     has_devices = step in DEVICE_STEPS and kind.count > 0
-    nodes, tasks = _spread(step, name, run, class_name, kind)
+    nodes, tasks = shape or _spread(step, name, run, class_name, kind)
 
     offered = [each for each in nodes_in(partition) if not has_devices or each.devices(gres)]
     sharers = kind.count if has_devices else tasks
@@ -132,7 +157,7 @@ def _spread(
     step: str, name: str, run: RunConfig, class_name: str, kind: NodeClass
 ) -> tuple[int, int]:
     """Nodes, and tasks on each: as few nodes as hold equal numbers of whole tensor groups."""
-    if step in ("pretrain", "doctor") and run.trains:
+    if step in ("pretrain", "sweep_point", "doctor") and run.trains:
         key, ranks, tensor = "parallel", run.parallel.ranks, run.parallel.tensor
     elif step in ("inference", "doctor"):
         key, ranks, tensor = "inference", run.inference.ranks, run.inference.tensor
@@ -157,7 +182,10 @@ def _weights_gb(run: RunConfig) -> float:
 
 
 def _memory_gb_per_task(step: str, run: RunConfig) -> float:
-    if step == "pretrain":  # a save copies the rank's weights and both moments to the host
+    if step in (
+        "pretrain",
+        "sweep_point",
+    ):  # a save copies the rank's weights and both moments to the host
         return _BASE_MEMORY_GB + 3 * _weights_gb(run) / run.parallel.ranks
     # The others hold a few tensors at a time, and none is larger than a layer.
     return _BASE_MEMORY_GB + 2 * _weights_gb(run) / run.model.depth
@@ -167,4 +195,6 @@ def _enough_minutes(step: str, run: RunConfig) -> float:
     """Slurm starts a short job sooner. This allows for storage as slow as 20 MB/s."""
     if step in (*_UNPACKING_STEPS, "preprocess", "pretrain"):
         return math.inf
+    if step == "sweep_point":  # a minute a step, and as long again for the margin before the limit
+        return 30 + 2 * run.train.steps
     return 15 if step == "doctor" else 30 + 2 * _weights_gb(run)

@@ -77,6 +77,7 @@ def _point(run: RunConfig, layout: str | None, micro_batch_size: int) -> Point:
     values["parallel"]["data"] = replicas
     values["train"] |= {
         "steps": run.sweep.steps,
+        "epochs": None,
         "micro_batch_size": micro_batch_size,
         "global_batch_size": replicas * micro_batch_size * run.micro_batches,
         "eval_batches": 0,

@@ -1,15 +1,30 @@
 """The device table, config/devices.yaml."""
 
 import re
-from typing import Literal
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from snakelm.config import Precision
-from snakelm.config.load import read_table
-from snakelm.config.section import Section, validate
+from snakelm.config.paths import shipped_project
+from snakelm.config.section import Section, read_yaml, suggest, validate
+from snakelm.errors import UserError
 
+_TABLE = Path("config/devices.yaml")
 _MAKERS_WORDS = {"nvidia", "tesla", "amd", "instinct", "hygon", "dcu"}
+_WHOLE_ENTRY = ("precision", "tflops", "source")
+_ABSURD_TFLOPS = 1e9
+
+Confidence = Literal["high", "medium", "low"]
+
+
+class Origin(Section):
+    """Where a peak comes from."""
+
+    source: Annotated[str, Field(min_length=1)]
+    confidence: Confidence = "medium"
 
 
 class DeviceSpec(Section):
@@ -20,18 +35,82 @@ class DeviceSpec(Section):
     memory_gb: PositiveFloat | None = None
     bandwidth_gb_per_second: PositiveFloat | None = None
     source: str
-    confidence: Literal["high", "medium", "low"] = "medium"
+    confidence: Confidence = "medium"
+    origins: dict[Precision, Origin] = {}  # of the peaks that the two keys above do not speak for
 
     def peak_flops(self, precision: Precision) -> float | None:
         """FLOP/s of one device, or None if it lacks that arithmetic."""
         return self.tflops[precision] * 1e12 if precision in self.tflops else None
 
+    def origin(self, precision: Precision) -> Origin:
+        source = self.source or f"set in {_TABLE}"
+        return self.origins.get(precision) or Origin(source=source, confidence=self.confidence)
+
+    @field_validator("tflops")
+    @classmethod
+    def _check_unit(cls, tflops: dict[Precision, float]) -> dict[Precision, float]:
+        for precision, figure in tflops.items():
+            if figure >= _ABSURD_TFLOPS:
+                raise ValueError(f"{precision} is in TFLOP/s: write {figure / 1e12:g}")
+        return tflops
+
+    @model_validator(mode="after")
+    def _check_names(self) -> "DeviceSpec":
+        for name in (self.name, *self.names):
+            if not _plain(name):
+                raise ValueError(f"{name!r} names no model. Write it as the driver reports it")
+        return self
+
 
 def read_devices() -> list[DeviceSpec]:
-    return [
-        validate(DeviceSpec, entry | {"name": key}, f"config/devices.yaml: {key}")
-        for key, entry in read_table("devices.yaml").items()
-    ]
+    """The shipped entries, with those of the working folder laid over them."""
+    devices: dict[str, DeviceSpec] = {}
+    for path in dict.fromkeys([(shipped_project() / _TABLE).resolve(), _TABLE.resolve()]):
+        for key, entry in (read_yaml(path) if path.exists() else {}).items():
+            device = _read_entry(str(key), entry, devices)
+            devices[device.name] = device
+    return list(devices.values())
+
+
+def _read_entry(key: str, entry: Any, earlier: dict[str, DeviceSpec]) -> DeviceSpec:
+    """A whole entry replaces the one with its key. Part of one changes the device that it names."""
+    place = f"{_TABLE}: {key}"
+    if not isinstance(entry, dict):
+        raise UserError(f"{place} should hold keys and values, not {entry!r}")
+    missing = [name for name in _WHOLE_ENTRY if name not in entry]
+    base = earlier.get(key) or (_named(key, earlier.values()) if missing else None)
+    if missing and base is None and entry.keys() <= DeviceSpec.model_fields.keys():
+        raise UserError(
+            f"{place} is a new device, so it needs {' and '.join(missing)} too. "
+            f"Or name a known one. {suggest(key, earlier)}"
+        )
+    values = entry | {"name": key}
+    if missing and base:
+        values = base.model_dump() | entry | {"name": base.name}
+        if isinstance(entry.get("tflops"), dict):
+            values["tflops"] = base.tflops | entry["tflops"]
+    device = validate(DeviceSpec, values, place)
+    return _credit_changes(device, base, entry) if base else device
+
+
+def _credit_changes(device: DeviceSpec, base: DeviceSpec, entry: dict[str, Any]) -> DeviceSpec:
+    """A changed peak must not pass under the source and the confidence of the one it replaced."""
+    own = Origin(source=f"set in {_TABLE}")
+    if device.source != base.source:
+        own = Origin(source=device.source or own.source)
+    if "confidence" in entry and (device.source != base.source or "source" not in entry):
+        own = own.model_copy(update={"confidence": device.confidence})
+    is_whole = all(name in entry for name in _WHOLE_ENTRY)
+    origins = {}
+    for precision, figure in device.tflops.items():
+        is_same = base.tflops.get(precision) == figure
+        if device.origins.get(precision) not in (None, base.origins.get(precision)):
+            origins[precision] = device.origins[precision]
+        elif not is_same:
+            origins[precision] = own
+        else:
+            origins[precision] = (device if is_whole else base).origin(precision)
+    return device.model_copy(update={"origins": origins})
 
 
 def find_device(name: str) -> DeviceSpec | None:
@@ -40,7 +119,11 @@ def find_device(name: str) -> DeviceSpec | None:
     The whole name must match. A longer one is often another chip (Z100L, H100 NVL) or a slice of
     one (MIG), and a wrong peak is worse than none.
     """
-    for device in reversed(read_devices()):  # the user's own entries come last, and win
+    return _named(name, read_devices())
+
+
+def _named(name: str, devices: Iterable[DeviceSpec]) -> DeviceSpec | None:
+    for device in reversed(list(devices)):  # the user's own entries come last, and win
         if _plain(name) in map(_plain, [device.name, *device.names]):
             return device
     return None

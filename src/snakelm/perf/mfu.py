@@ -32,19 +32,25 @@ class Peak:
 def find_peak(hardware: Hardware, profile: GemmProfile | None = None) -> Peak | None:
     """The table's peak, else the ceiling measured on the same device, else nothing."""
     name, precision = hardware.device_name, hardware.precision
-    share, sharing = 1.0, ""
-    if hardware.cpu_hosts:
-        share = hardware.cpu_hosts / hardware.ranks
-        sharing = "; a whole host's, shared by its ranks" if share < 1 else ""
     device = find_device(name)
     if device and (flops := device.peak_flops(precision)):
-        source = f"from the device table ({device.name}, {device.confidence} confidence): "
-        source += device.source
-        return Peak(flops * share, source + sharing, measured=False)
+        origin = device.origin(precision)
+        source = f"from the device table ({device.name}, {origin.confidence} confidence): "
+        return _rank_share(hardware, flops, source + origin.source, measured=False)
     if profile and profile.device_name == name and (flops := profile.ceiling_flops.get(precision)):
-        source = f"measured: the fastest {precision} matrix product timed on this device"
-        return Peak(flops * share, source + sharing, measured=True)
+        return measured_peak(hardware, flops)
     return None
+
+
+def measured_peak(hardware: Hardware, ceiling_flops: float) -> Peak:
+    source = f"measured: the fastest {hardware.precision} matrix product timed on this device"
+    return _rank_share(hardware, ceiling_flops, source, measured=True)
+
+
+def _rank_share(hardware: Hardware, flops: float, source: str, measured: bool) -> Peak:
+    share = hardware.cpu_hosts / hardware.ranks if hardware.cpu_hosts else 1.0
+    sharing = "; a whole host's, shared by its ranks" if share < 1 else ""
+    return Peak(flops * share, source + sharing, measured)
 
 
 def utilisation(flops_per_sample: int, samples_per_second: float, ranks: int, peak: Peak) -> float:

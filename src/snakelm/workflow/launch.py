@@ -15,6 +15,7 @@ from snakelm.cluster.allocation import Allocation
 from snakelm.cluster.executor import resubmit_note
 from snakelm.cluster.request import DEVICE_STEPS, class_name_for
 from snakelm.config import load_run
+from snakelm.config.points import PointFolder
 from snakelm.config.site import load_site
 from snakelm.data.store import local_inputs
 from snakelm.errors import UserError
@@ -25,6 +26,7 @@ from snakelm.runtime import Runtime
 from snakelm.workflow.logged import StepOutput, pass_on_signals
 from snakelm.workflow.runs import RESULTS, run_folder
 from snakelm.workflow.settings import record_settings, settings_of
+from snakelm.workflow.sweeps import begin_afresh, record_lack_of_memory
 
 _LAST_CALL_SECONDS = 5  # before the time limit, after which a job cannot requeue itself
 _REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
@@ -32,6 +34,7 @@ _REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
 
 class Attempt:
     def __init__(self, step: str, name: str) -> None:
+        """`name` is a run's, or RUN/sweep/POINT."""
         self.step, self.name = step, name
         self.folder, self.site = run_folder(name), load_site()
         data = str(self.site.data_folder)
@@ -41,11 +44,18 @@ class Attempt:
         """`place` is workstation, submit-host or job. Returns the exit status."""
         with StepOutput(self.folder.log(self.step), log) as output:
             settings = settings_of(self.step, load_run(self.folder.config))
+            point = PointFolder(self.folder.root) if self.step == "sweep_point" else None
+            if point:
+                begin_afresh(point)
             try:
                 status = self._in_job(output) if place == "job" else self._here(output, place)
             except UserError as error:
                 output.say(f"error: {error}")
                 return 1
+            output.drain()
+            if status and point and record_lack_of_memory(point, log):
+                output.say("It ran out of memory. Its row will say so, and the sweep goes on.")
+                return 0
             if status == 0:
                 record_settings(self.folder, self.step, settings)
         return status if status >= 0 else 128 - status
@@ -60,7 +70,7 @@ class Attempt:
 
     def _in_job(self, output: StepOutput) -> int:
         job, site = Allocation.current(), self.site
-        kind = site.nodes[class_name_for(self.step, self.name, site)]
+        kind = site.nodes[class_name_for(self.step, self.name.partition("/")[0], site)]
         self._announce(output, job)
         resubmit_note(job.id).unlink(missing_ok=True)
         variables = {"OMP_NUM_THREADS": str(job.cpus_per_task)}

@@ -8,9 +8,10 @@ from typing import Any
 from snakelm.cluster.allocation import CONFIGURATION_VARIABLE
 from snakelm.cluster.executor import correct_executor, quote_paths_for_the_shell
 from snakelm.cluster.preflight import check_request
-from snakelm.cluster.request import SUBMITTED_STEPS, Request, request_for
+from snakelm.cluster.request import SUBMITTED_STEPS, Request, request_for, request_for_point
 from snakelm.cluster.slurm import live_jobs
 from snakelm.config import load_run
+from snakelm.config.points import Point, sweep_points, sweep_table
 from snakelm.config.project import ProjectConfig
 from snakelm.config.section import validate
 from snakelm.config.site import freeze_site, load_site
@@ -18,8 +19,10 @@ from snakelm.console import say, warn
 from snakelm.data.store import DataStore, check_local_inputs
 from snakelm.errors import MissingInput, UserError
 from snakelm.report.summary import summarise
+from snakelm.report.sweep import SweepTable, describe_sweep
 from snakelm.runtime import Runtime
 from snakelm.tracking.forward import Forwarder
+from snakelm.workflow import sweeps
 from snakelm.workflow.presence import Presence
 from snakelm.workflow.runs import Runs, link_results, run_file, run_folder
 from snakelm.workflow.settings import record_settings, settings_of
@@ -36,6 +39,7 @@ class Project:
         self.runs = Runs(self.store, resolved=not is_main)
         self._forwarder: Forwarder | None = None
         self._listed: list[str] | None = None
+        self._swept: list[str] = []
         if self.config.cluster:
             quote_paths_for_the_shell()
         if is_main:
@@ -68,9 +72,18 @@ class Project:
             return False
         return True
 
-    def request(self, step: str, name: str) -> Request:
+    def point(self, name: str, point: str) -> Point:
+        try:
+            return sweeps.find_point(self.runs[name], point)
+        except UserError as error:
+            raise UserError(f"{run_file(name)}: {error}") from None
+
+    def request(self, step: str, name: str, point: str | None = None) -> Request:
         assert self.config.cluster is not None
-        return request_for(step, name, self.runs[name], self.site, self.config.cluster.gres)
+        gres = self.config.cluster.gres
+        if point:
+            return request_for_point(name, self.point(name, point), self.site, gres)
+        return request_for(step, name, self.runs[name], self.site, gres)
 
     def prerequisites(self, step: str, name: str, output: Path) -> list[Path]:
         """The missing image or check-up that a step waits for.
@@ -86,15 +99,30 @@ class Project:
             needed = [*needed, *[run_folder(name).doctor] * is_large]
         return [path for path in needed if not path.exists()]
 
-    def start(self, steps: Collection[tuple[str, str]], outputs: Collection[str]) -> None:
-        """Check and prepare for `steps`, each with its run's name. The jobs will make `outputs`."""
+    def start(
+        self,
+        steps: Collection[tuple[str, str]],
+        outputs: Collection[str],
+        points: Collection[tuple[str, str]] = (),
+    ) -> None:
+        """Check and prepare for `steps`, each with its run's name. The jobs will make `outputs`.
+
+        `points` are the jobs of sweeps, each as its run's name and its own.
+        """
         self.runtime.check(on_cluster=self.config.cluster is not None)
         for step, name in steps:
             if step == "convert" and not (run := self.runs[name]).trains:
                 check_local_inputs(run)  # Snakemake is about to delete what may be the only copy
             if step == "inference":
                 self.runs.check_prompts(name)
-        live = self._live_steps({name for _, name in steps})
+        names = {name for _, name in steps} | {name for name, _ in points}
+        live = self._live_steps(names)
+        for name, point in points:
+            if self.config.cluster:
+                request = self.request("sweep_point", name, point)
+                check_request(request, f"sweep point {point} of {name}")
+            else:
+                sweeps.check_fits_here(name, self.point(name, point))
         if self.config.cluster:
             submitted = [job for job in steps if job[0] in SUBMITTED_STEPS and job not in live]
             for request, (step, name) in {self.request(*job): job for job in submitted}.items():
@@ -104,11 +132,16 @@ class Project:
             os.environ[CONFIGURATION_VARIABLE] = os.environ.get("SLURM_CONF", "")
         if not any(str(path) in outputs for path in self.runtime.prerequisites()):
             self.runtime.prepare()  # for a finished step that runs again
-        for name in {name for _, name in steps}:
+        for name in names:
             self.runs.write_config(name)
             record_settings(run_folder(name), "corpus", settings_of("corpus", self.runs[name]))
+        for name, point in points:
+            sweeps.write_config(run_folder(name), self.point(name, point))
+        self._swept = [name for step, name in steps if step == "sweep"]
 
         shared = {run_folder(n): self.store.events(run) for n, run in self.runs.asked_for.items()}
+        for name, run in self.runs.asked_for.items():
+            shared |= {each.folder(run_folder(name)): {} for each in sweep_points(run)}
         tracking = self.config.tracking
         self._forwarder = Forwarder(shared, tracking.experiment, tracking.uri)
         self._forwarder.start()
@@ -126,6 +159,7 @@ class Project:
                         f"{step} of {name} is Slurm job {job}. {remedy} Or add --profile."
                     )
                 unused = set() if step in ("gemm_profile", "inference") else {"inference"}
+                unused.add("sweep")  # each of its jobs has a run file of its own
                 then = load_run(resolved) if resolved.exists() else run
                 if then.model_dump(exclude=unused) != run.model_dump(exclude=unused):
                     raise UserError(
@@ -142,3 +176,6 @@ class Project:
         for folder in map(run_folder, self.runs.asked_for):
             if succeeded and folder.metrics.exists():
                 print(f"\n{summarise(folder)}\n", flush=True)
+        for name in self._swept if succeeded else ():
+            table = describe_sweep(SweepTable.read(sweep_table(run_folder(name))))
+            print(f"\nSweep of {name}, in samples/s:\n{table}\n", flush=True)

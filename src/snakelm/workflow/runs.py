@@ -7,6 +7,7 @@ from pathlib import Path
 
 from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.config import RunConfig, RunFolder, dump_run, load_run
+from snakelm.config.points import sweep_points
 from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
 from snakelm.console import warn
@@ -53,6 +54,7 @@ class Runs:
         run = load_run(file)
         try:
             check_local_inputs(run, with_weights=not _has_used_its_weights(name, run))
+            sweep_points(run)
             if run.trains:
                 self._check_resumable(name, run)
         except UserError as error:
@@ -69,8 +71,10 @@ class Runs:
         """None for a finished run, which newer copies of its corpus must not put out of date."""
         if run_folder(name).trained.exists() and not self.is_stale(name, "pretrain"):
             return []
-        tokens = token_paths(self.store.token_prefix(self[name]))
-        return [*tokens, self.tokenizer_file(name), *self._weights_marker(name)]
+        return [*self.corpus_inputs(name), *self._weights_marker(name)]
+
+    def corpus_inputs(self, name: str) -> list[Path]:
+        return [*token_paths(self.store.token_prefix(self[name])), self.tokenizer_file(name)]
 
     def model_inputs(self, name: str) -> list[Path]:
         """What the run's model/ is made from."""

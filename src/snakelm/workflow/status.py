@@ -8,12 +8,13 @@ from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.cluster.slurm import LiveJob, has_slurm, job_label, listed_jobs
 from snakelm.config import RunConfig, RunFolder, load_run
 from snakelm.config.paths import STEPS
+from snakelm.config.points import point_folders, sweep_table
 from snakelm.data.store import DataStore
 from snakelm.files import lock_file
 from snakelm.tracking.events import read_events
 from snakelm.workflow.runs import run_folder
 
-_ALL_STEPS = ("tokenizer", "download_weights", "decompress_weights", "doctor", *STEPS)
+_ALL_STEPS = ("tokenizer", "download_weights", "decompress_weights", "doctor", "sweep", *STEPS)
 
 
 @dataclass(frozen=True)
@@ -52,40 +53,51 @@ def jobs_of(
     for step in _ALL_STEPS:
         if job := jobs.get(job_label(step, keys.get(step, name))):
             yield step, job
+    for point in point_folders(run_folder(name)):
+        if job := jobs.get(job_label("sweep_point", f"{name}_{point.root.name}")):
+            yield f"sweep point {point.root.name}", job
 
 
 def status_of(name: str, store: DataStore, jobs: Mapping[str, LiveJob]) -> RunStatus:
     folder = run_folder(name)
     run = load_run(folder.config)
-    logged = [step for step in _ALL_STEPS if folder.log(step).exists()]
-    step = max(logged, key=lambda step: folder.log(step).stat().st_mtime, default=None)
+    logs = {step: folder.log(step) for step in _ALL_STEPS}
+    logs |= {f"sweep point {p.root.name}": p.log("sweep_point") for p in point_folders(folder)}
+    logged = [step for step, log in logs.items() if log.exists()]
+    step = max(logged, key=lambda step: logs[step].stat().st_mtime, default=None)
     step, job = next(jobs_of(name, run, store, jobs), (step, None))
     if job:
         state = f"{'queued for' if job.state == 'PENDING' else 'running'} {step}"
     else:
-        state = _state_without_a_job(folder, step)
-    taken = [e for e in read_events(folder.events("pretrain")) if e["event"] == "step"]
+        state = _state_without_a_job(folder, step, logs)
+    events = read_events(folder.events("pretrain"))
+    taken = [e for e in events if e["event"] == "step"]
+    steps = run.train.steps if run.trains else 0
+    if run.train.epochs:  # how many steps those are, only the trainer knows
+        steps = [0, *(e["tags"].get("train.steps", 0) for e in events if e["event"] == "start")][-1]
     checkpoints = list(list_checkpoints(folder.checkpoints).values())
     return RunStatus(
         run=name,
         state=state,
         job=str(job) if job else None,
         step=taken[-1]["step"] if taken else 0,
-        steps=run.train.steps if run.trains else 0,
+        steps=steps,
         loss=taken[-1]["loss"] if taken else None,
         checkpoint=str(checkpoints[-1]) if checkpoints else None,
-        log=str(folder.log(step)) if step else None,
+        log=str(logs[step]) if step else None,
     )
 
 
-def _state_without_a_job(folder: RunFolder, step: str | None) -> str:
+def _state_without_a_job(folder: RunFolder, step: str | None, logs: Mapping[str, Path]) -> str:
     if step is None:
         return "complete" if folder.metrics.exists() else "not begun"
-    with folder.log(step).open("ab") as log:
+    with logs[step].open("ab") as log:
         if lock_file(log) is False:
             return f"running {step}"
     if step == "report" and folder.metrics.exists():
         return "complete"
+    if step == "sweep" and sweep_table(folder).exists():
+        return "idle after sweep"
     last = (read_events(folder.events(step)) or [{}])[-1]
     if last.get("status") == "failed":
         return f"{step} failed: {last['error'].splitlines()[0]}"

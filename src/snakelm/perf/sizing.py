@@ -1,0 +1,58 @@
+"""A run's model at its full size, for counting. It needs neither torch nor a download."""
+
+from pathlib import Path
+from typing import cast
+
+from snakelm.config import RunConfig, TokenizerFiles
+from snakelm.config.paths import shipped_project
+from snakelm.config.section import suggest
+from snakelm.data.store import DataStore
+from snakelm.data.tokenizer import AnyTokenizer
+from snakelm.data.vocabulary import tokenizer_at_hand
+from snakelm.errors import UserError
+from snakelm.models import Architecture, architecture_of, family_of
+from snakelm.models.glm.markers import ICETK_ROWS
+
+
+class _GPT2Outline:
+    """All that a family asks of GPT-2's tokenizer, which has no special token but its last."""
+
+    vocab_size, end_id = 50257, 50256
+
+    def vocabulary(self) -> dict[str, int]:
+        return {}
+
+
+def architecture_of_run(run: RunConfig, store: DataStore | None = None) -> Architecture:
+    """Its sizes and FLOPs are exact. It may lack the token ids that training needs.
+
+    Without `model.vocab_size`, the tokenizer must be GPT-2's, icetk's, in the user's own files, or
+    already in `store`.
+    """
+    model, setting, family = run.model, run.tokenizer, family_of(run.model)
+    if model.vocab_size:
+        return architecture_of(model)
+    if isinstance(setting, TokenizerFiles) and setting.icetk and model.family == "glm":
+        return architecture_of(model.model_copy(update={"vocab_size": ICETK_ROWS}))
+    remedy = "Set model.vocab_size, which the FLOPs depend on."
+    try:
+        if setting == "gpt2":
+            tokenizer: AnyTokenizer | None = cast(AnyTokenizer, _GPT2Outline())
+        else:
+            tokenizer = tokenizer_at_hand(setting, store or DataStore(Path("data")))
+    except (UserError, OSError) as error:
+        raise UserError(f"cannot read the run's tokenizer: {error}\n{remedy}") from None
+    if tokenizer is None:
+        raise UserError(f"the run's tokenizer has not been downloaded. {remedy}")
+    return architecture_of(family.complete(model, tokenizer))
+
+
+def find_run_file(name: str) -> Path:
+    """A path as it is. A bare name is a run of the working folder, or else a shipped one."""
+    if Path(name).is_file() or Path(name).name != name:
+        return Path(name)
+    folders = (shipped_project() / "config/runs", Path("config/runs"))
+    files = {path.stem: path for folder in folders for path in folder.glob("*.yaml")}
+    if (stem := name.removesuffix(".yaml")) not in files:
+        raise UserError(f"{name} is neither a file nor a run's name. {suggest(stem, files)}")
+    return files[stem]

@@ -1,0 +1,35 @@
+"""One job of a sweep: a few timed steps, which leave no checkpoint."""
+
+from snakelm.config import RunConfig, RunFolder
+from snakelm.config.points import PointFolder
+from snakelm.data.store import DataStore
+from snakelm.launch.ranks import current_rank
+from snakelm.perf.mfu import Hardware, find_peak
+from snakelm.perf.sizing import architecture_of_run
+from snakelm.report.history import read_history
+from snakelm.report.sweep import PointOutcome, point_settings
+from snakelm.steps import pretrain
+
+
+def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
+    pretrain.run_step(run, folder, store, timing_only=True)
+    if current_rank().index > 0:
+        return
+    speed = read_history(folder.events("pretrain")).throughput()
+    assert speed is not None
+    hardware = speed.setup.hardware
+    PointOutcome(
+        settings=point_settings(run),
+        flops_per_sample=architecture_of_run(run, store).flops_per_sample,
+        ceiling_flops=None if find_peak(hardware) else _measure_ceiling(hardware),
+    ).write(PointFolder(folder.root).outcome)
+
+
+def _measure_ceiling(hardware: Hardware) -> float:
+    """A sweep that is built alone has no GEMM profile to take it from."""
+    import torch
+
+    from snakelm.perf.ceilings import measure_gemm_ceiling
+
+    device = torch.device("cpu") if hardware.cpu_hosts else torch.device("cuda", 0)
+    return measure_gemm_ceiling(device, hardware.precision)
