@@ -10,3 +10,11 @@ sotu:
 oscar:
   source: hf://bigscience/misc-test-data/stas/oscar-1GB.jsonl.xz
   credit: A 1 GB English sample of the OSCAR corpus, published by BigScience.
+
+cnn_dailymail:
+  source: hf://datasets/abisee/cnn_dailymail/3.0.0/train-{00000..00002}-of-00003.parquet
+  pairs:
+    source_key: article
+    target_key: highlights
+    validation: hf://datasets/abisee/cnn_dailymail/3.0.0/validation-00000-of-00001.parquet
+  credit: CNN/DailyMail 3.0.0 (Hermann et al., 2015; See et al., 2017).

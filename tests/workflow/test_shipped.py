@@ -22,7 +22,7 @@ def test_all_is_the_recipes_under_a_slurm_profile(folder):
     output = folder.snakemake("--profile", "slurm-dcu", "--dry-run", "all")
     assert "glm_130b is left out" in output
     assert "weights: no file matches weights/glm-130b-sat.tar.part_*" in output
-    for name in ("gpt2", "gpt2_345m", "gpt2_13b"):
+    for name in ("gpt2", "gpt2_345m", "gpt2_13b", "t5_small"):
         assert f"results/{name}/metrics.json" in output
     assert "results/demo/" not in output
     assert "nodes=24, tasks=96, gres=dcu:4" in output

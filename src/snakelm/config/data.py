@@ -1,11 +1,29 @@
 """The `data` and `tokenizer` sections."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from snakelm.config.section import Section
+
+
+class PairsConfig(Section):
+    """Each sample is a source with its target, in place of a run of text."""
+
+    source_key: str = "source"
+    target_key: str = "target"
+    lead_sentences: PositiveInt | None = None  # instead: each paragraph's opening is its target
+    prefix: str = ""  # goes before each source
+    validation: Annotated[str, Field(min_length=1)] | None = None  # written as `data.source` is
 
 
 class DataConfig(Section):
@@ -17,11 +35,20 @@ class DataConfig(Section):
     credit: str | None = None
     prefix: str | None = None  # existing .bin and .idx files, without the extension
     split: str = "949,50,1"
+    pairs: PairsConfig | None = None
 
     @model_validator(mode="after")
     def _check_one_origin(self) -> "DataConfig":
         if (self.source is None) == (self.prefix is None):
             raise ValueError("give exactly one of dataset, source and prefix")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> "DataConfig":
+        if self.pairs and self.prefix is not None:
+            raise ValueError("pairs are made from a dataset or source, and not from token files")
+        if self.validation_source and self.split != DataConfig.model_fields["split"].default:
+            raise ValueError("give either split or pairs.validation")
         return self
 
     @field_validator("split")
@@ -35,7 +62,11 @@ class DataConfig(Section):
     @property
     def split_shares(self) -> list[float]:
         """Training, validation and test shares, as written."""
-        return _shares(self.split)
+        return _shares("1" if self.validation_source else self.split)
+
+    @property
+    def validation_source(self) -> str | None:
+        return self.pairs.validation if self.pairs else None
 
 
 def _shares(split: str) -> list[float]:
@@ -61,7 +92,14 @@ class TokenizerFiles(Section):
         return self
 
 
+def _check_tokenizer_name(name: str) -> str:
+    if not re.fullmatch(r"gpt2|hf://[\w.-]+/[\w.-]+(@[\w.-]+)?", name):
+        raise ValueError(f"should be 'gpt2', hf://OWNER/REPO or keys that name files, not {name!r}")
+    return name
+
+
 TokenizerConfig = Annotated[
-    Annotated[Literal["gpt2"], Tag("<name>")] | Annotated[TokenizerFiles, Tag("<files>")],
+    Annotated[str, AfterValidator(_check_tokenizer_name), Tag("<name>")]
+    | Annotated[TokenizerFiles, Tag("<files>")],
     Discriminator(lambda value: "<name>" if isinstance(value, str) else "<files>"),
 ]

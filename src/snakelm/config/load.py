@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from snakelm.config.paths import shipped_project
-from snakelm.config.run import RunConfig
+from snakelm.config.run import SET_BY_EPOCHS, RunConfig
 from snakelm.config.section import dump_yaml, parse_yaml, read_yaml, suggest, validate
 from snakelm.errors import UserError
 
@@ -29,7 +29,10 @@ def parse_run(values: dict[str, Any], origin: object = "run") -> RunConfig:
                 f"{origin}: data.dataset: {name} is not in config/datasets.yaml. "
                 + suggest(name, datasets)
             )
-        values = values | {"data": datasets[name] | data}
+        entry = datasets[name]
+        if isinstance(entry.get("pairs"), dict) and isinstance(data.get("pairs"), dict):
+            data = data | {"pairs": entry["pairs"] | data["pairs"]}
+        values = values | {"data": entry | data}
     return validate(RunConfig, values, origin)
 
 
@@ -60,5 +63,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
         values = values[section]
     if sections == ["data"] and last in ("dataset", "source", "prefix"):
         for replaced in ("dataset", "source", "prefix", "sha256", "members", "credit"):
+            values.pop(replaced, None)
+    if sections == ["train"]:
+        for replaced in {"steps": ("epochs",), "epochs": SET_BY_EPOCHS}.get(last, ()):
             values.pop(replaced, None)
     values[last] = parse_yaml(text, f"--set {key}")

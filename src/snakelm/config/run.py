@@ -1,13 +1,18 @@
 """A run file: its sections, and the checks that span them."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
+    Tag,
+    model_serializer,
     model_validator,
 )
 
@@ -23,10 +28,18 @@ from snakelm.errors import UserError
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 LARGEST_DERIVED_MICRO_BATCH = 8
+SET_BY_EPOCHS = ("steps", "eval_every")
+
+_BatchCount = Annotated[
+    Annotated[NonNegativeInt, Tag("<count>")] | Annotated[Literal["all"], Tag("<all>")],
+    Discriminator(lambda value: "<all>" if isinstance(value, str) else "<count>"),
+]
 
 
 class TrainConfig(Section):
     steps: PositiveInt = 1000
+    epochs: PositiveInt | None = None  # instead of `steps` and `eval_every`; see `in_epochs_of`
+    target_rouge1: Annotated[float, Field(gt=0, le=100)] | None = None  # at which to stop
     global_batch_size: PositiveInt = 8
     micro_batch_size: PositiveInt | None = None  # see RunConfig.micro_batch_size
     seed: Seed = 1234
@@ -51,7 +64,7 @@ class TrainConfig(Section):
     divergence_steps: PositiveInt = 25
 
     eval_every: PositiveInt = 1000
-    eval_batches: NonNegativeInt = 10
+    eval_batches: _BatchCount = 10
     save_every: PositiveInt = 1000
     save_every_minutes: PositiveFloat | None = None
     keep_checkpoints: PositiveInt = 3
@@ -62,6 +75,25 @@ class TrainConfig(Section):
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_one_length(cls, values: Any) -> Any:
+        for key in SET_BY_EPOCHS if isinstance(values, dict) and values.get("epochs") else ():
+            if key in values:
+                raise ValueError(f"{key} follows from epochs. Give only one of the two.")
+        return values
+
+    @model_serializer(mode="wrap")
+    def _leave_out_what_epochs_set(self, dump: SerializerFunctionWrapHandler) -> Any:
+        return {k: v for k, v in dump(self).items() if not (self.epochs and k in SET_BY_EPOCHS)}
+
+    def in_epochs_of(self, samples: int) -> "TrainConfig":
+        """With the `steps` and `eval_every` that `epochs` means for a corpus of this size."""
+        if not self.epochs:
+            return self
+        each = math.ceil(samples / self.global_batch_size)
+        return self.model_copy(update={"steps": self.epochs * each, "eval_every": each})
 
 
 class ParallelConfig(Section):
@@ -135,6 +167,8 @@ class RunConfig(Section):
     def replace(self, **sections: dict[str, Any]) -> "RunConfig":
         """A checked copy with some keys changed: `run.replace(train={"steps": 20})`."""
         values = self.model_dump()
+        if "steps" in sections.get("train", ()):
+            values["train"]["epochs"] = None
         return RunConfig.model_validate(values | {k: values[k] | v for k, v in sections.items()})
 
     @model_validator(mode="after")
@@ -165,11 +199,18 @@ class RunConfig(Section):
     def _check_purpose(self) -> "RunConfig":
         if self.data is None and self.weights is None:
             raise ValueError("data: this key is required, unless `weights` names a model to run")
-        if self.data is None and (self.train.steps, self.parallel.ranks) != (
-            TrainConfig().steps,
-            1,
-        ):
+        has_length = self.train.epochs or self.train.steps != TrainConfig().steps
+        if self.data is None and (has_length or self.parallel.ranks > 1):
             raise ValueError("train and parallel are for training, which needs a `data` section")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> "RunConfig":
+        has_pairs = self.data is not None and self.data.pairs is not None
+        if has_pairs and self.model.family != "t5":
+            raise ValueError(f"data.pairs is for family t5, and this is {self.model.family}")
+        if self.train.target_rouge1 and not has_pairs:
+            raise ValueError("train.target_rouge1 needs data.pairs, whose targets ROUGE scores")
         return self
 
     @model_validator(mode="after")

@@ -50,7 +50,7 @@ def tokenize_corpus(
         byte_progress("Tokenising", input_bytes) as advance,
     ):
         texts = (text for file in files for text in read_documents(file, key, advance))
-        for batch in _batches(texts, encoder.batch_characters):
+        for batch in in_batches(texts, encoder.batch_characters):
             documents += len(batch)
             ids, lengths = encoder.encode(batch)
             lengths = lengths[lengths > 0]
@@ -68,12 +68,12 @@ def tokenize_corpus(
     return Summary(encoder.name, writer.documents, empty, writer.tokens, input_bytes, seconds)
 
 
-def _batches(texts: Iterable[str], characters: int) -> Iterator[list[str]]:
+def in_batches(texts: Iterable[str], characters: int, multiple: int = 1) -> Iterator[list[str]]:
     batch, size = [], 0
     for text in texts:
         batch.append(text)
         size += len(text) + _DOCUMENT_OVERHEAD
-        if size >= characters:
+        if size >= characters and len(batch) % multiple == 0:
             yield batch
             batch, size = [], 0
     if batch:

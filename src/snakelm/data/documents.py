@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import orjson
 
@@ -65,11 +65,16 @@ def _whole_text(content: BinaryIO, name: str) -> str:
     return _decode(data, name, first_line=1).replace("\r\n", "\n")
 
 
-def _json_lines(content: BinaryIO, name: str, key: str) -> Iterator[str]:
+def numbered_lines(content: BinaryIO, name: str) -> Iterator[tuple[int, bytes]]:
     lines = iter(lambda: content.readline(_LONGEST_DOCUMENT_BYTES + 1), b"")
     for number, line in enumerate(lines, 1):
         if len(line) > _LONGEST_DOCUMENT_BYTES:
             raise _too_long(f"{name}, line {number}")
+        yield number, line
+
+
+def _json_lines(content: BinaryIO, name: str, key: str) -> Iterator[str]:
+    for number, line in numbered_lines(content, name):
         try:
             text = orjson.loads(line)[key]
         except (orjson.JSONDecodeError, KeyError, TypeError):
@@ -80,7 +85,7 @@ def _json_lines(content: BinaryIO, name: str, key: str) -> Iterator[str]:
             yield _unusual_line(line, name, number, key)
 
 
-def _unusual_line(line: bytes, name: str, number: int, key: str) -> str:
+def parse_unusual_line(line: bytes, name: str, number: int) -> dict[str, Any]:
     """What orjson refuses and Megatron accepts (NaN, lone surrogates), or else what is wrong."""
     place = f"{name}, line {number}"
     text = _decode(line, name, number).removeprefix("\ufeff")  # left by joining files
@@ -97,6 +102,11 @@ def _unusual_line(line: bytes, name: str, number: int, key: str) -> str:
         raise UserError(f"{place}: nested too deeply. Mend or remove the line.") from None
     if not isinstance(record, dict):
         raise UserError(f"{place}: not a JSON object. There should be {_JSONL}.")
+    return record
+
+
+def _unusual_line(line: bytes, name: str, number: int, key: str) -> str:
+    place, record = f"{name}, line {number}", parse_unusual_line(line, name, number)
     if key not in record:
         raise UserError(
             f"{place}: no field {key!r} among {list(record)[:20]}. Mend the line, or name the "

@@ -19,13 +19,16 @@ from snakelm.files import flush_to_disk, sha256_of
 def fetch(source: str, sha256: str | None, folder: Path, offline: Path) -> list[CorpusFile]:
     """The source's files. Downloads go to `folder`; a copy below `offline` is used instead."""
     if sources.is_remote(source):
-        remote = sources.parse_remote(source)
-        return [CorpusFile(fetch_remote(remote, sha256, folder, offline), str(remote))]
+        remotes = [sources.parse_remote(each) for each in sources.numbered_sources(source)]
+        _check_one_file(source, sha256, len(remotes))
+        # Numbered files may differ in their folder alone.
+        folders = [folder / str(n) for n in range(len(remotes))] if remotes[1:] else [folder]
+        return [
+            CorpusFile(fetch_remote(remote, sha256, own, offline), str(remote))
+            for remote, own in zip(remotes, folders, strict=True)
+        ]
     paths = sources.require_local_files(source, "data.source")
-    if sha256 and len(paths) > 1:
-        raise UserError(
-            f"data.sha256 is for one file, and {source} matches {len(paths)}. Remove it."
-        )
+    _check_one_file(source, sha256, len(paths))
     _verify(paths[0], sha256)
     return [CorpusFile(path, str(path)) for path in paths]
 
@@ -59,6 +62,12 @@ def fetch_remote(remote: Remote, sha256: str | None, folder: Path, offline: Path
             "Try again, or correct data.sha256 if the file has changed on purpose."
         ) from None
     return target
+
+
+def _check_one_file(source: str, sha256: str | None, files: int) -> None:
+    if sha256 and files > 1:
+        shown = sources.without_secrets(source)
+        raise UserError(f"data.sha256 is for one file, and {shown} matches {files}. Remove it.")
 
 
 def _verify(path: Path, sha256: str | None) -> None:

@@ -5,7 +5,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,6 +23,7 @@ class CorpusFile:
     path: Path
     name: str  # what messages call it: the user's path, a URL, or ARCHIVE:MEMBER
     later_parts: tuple[Path, ...] = ()  # of an archive that was cut up
+    held_out: bool = False  # from the source that is for validation alone
 
     def open(self) -> BinaryIO:
         if not self.later_parts:
@@ -38,6 +39,7 @@ def write_marker(marker: Path, files: Sequence[CorpusFile], root: Path) -> None:
         path = file.path.relative_to(root) if stored else file.path
         size = file.path.stat().st_size
         entries.append({"name": file.name, "path": str(path), "in_store": stored, "bytes": size})
+        entries[-1] |= {"held_out": True} if file.held_out else {}
     write_text(marker, json.dumps({"version": _MARKER_VERSION, "files": entries}, indent=1) + "\n")
 
 
@@ -52,7 +54,7 @@ def read_marker(marker: Path, root: Path) -> list[CorpusFile] | None:
             path = root / entry["path"] if entry["in_store"] else Path(entry["path"])
             if path.stat().st_size != entry["bytes"]:
                 return None
-            files.append(CorpusFile(path, entry["name"]))
+            files.append(CorpusFile(path, entry["name"], held_out=entry.get("held_out", False)))
     except (FileNotFoundError, ValueError):
         return None
     return files
@@ -69,6 +71,15 @@ def made_once(marker: Path, root: Path, make: Callable[[], list[CorpusFile]]) ->
         files = make()
         write_marker(marker, files, root)
     return files
+
+
+def as_held_out(files: Sequence[CorpusFile]) -> list[CorpusFile]:
+    return [replace(file, held_out=True) for file in files]
+
+
+def part_files(files: Sequence[CorpusFile]) -> tuple[list[CorpusFile], list[CorpusFile]]:
+    """Those for training, and those held out."""
+    return [f for f in files if not f.held_out], [f for f in files if f.held_out]
 
 
 def total_bytes(files: Sequence[CorpusFile]) -> int:

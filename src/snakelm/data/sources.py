@@ -11,6 +11,7 @@ from snakelm.errors import MissingInput, UserError
 _REMOTE = re.compile(r"[a-z][a-z0-9+]*://|pypi:", re.IGNORECASE)
 _URL = re.compile(r"https?://[^/?#\s\[\]]+([/?].*)?", re.IGNORECASE)
 _HUB = re.compile(r"hf://(datasets/)?([\w.-]+/[\w.-]+)(?:@([\w.-]+))?/(.*[^/])")
+_NUMBERED = re.compile(r"(.*)\{(\d{1,5})\.\.(\d{1,5})\}(.*)")
 _WHEEL = re.compile(r"pypi:([A-Za-z0-9][\w.-]*)==(\d[\w.+!]*)")
 
 
@@ -69,7 +70,17 @@ def is_remote(source: str) -> bool:
     return bool(_REMOTE.match(source))
 
 
-def parse_remote(source: str) -> Remote:
+def numbered_sources(source: str) -> list[str]:
+    """A remote source cannot be listed, so it counts its files: part-{00..12}.parquet."""
+    if not (match := _NUMBERED.fullmatch(source)):
+        return [source]
+    before, first, last, after = match.groups()
+    if int(first) > int(last):
+        raise UserError(f"{without_secrets(source)} names no file. Put the lower number first.")
+    return [f"{before}{n:0{len(first)}}{after}" for n in range(int(first), int(last) + 1)]
+
+
+def parse_remote(source: str, key: str = "data.source") -> Remote:
     if _URL.fullmatch(source):
         return Url(source)
     if match := _HUB.fullmatch(source):
@@ -77,7 +88,7 @@ def parse_remote(source: str) -> Remote:
     if match := _WHEEL.fullmatch(source):
         return Wheel(match[1], match[2])
     raise UserError(
-        f"data.source: cannot fetch {without_secrets(source)}. Write a path, a glob, "
+        f"{key}: cannot fetch {without_secrets(source)}. Write a path, a glob, "
         "https://HOST/FILE, hf://OWNER/REPO/FILE or pypi:NAME==VERSION."
     )
 

@@ -56,7 +56,7 @@ class DataStore:
         data = run.corpus
         if data.prefix is not None:
             return Path(data.prefix).expanduser()
-        corpus = _source_settings(data), data.members, data.text_key
+        corpus = _source_settings(data), data.members, data.text_key, *_pair_settings(data)
         key = _key(_corpus_name(data), corpus, _tokenizer_settings(run.tokenizer))
         return self.root / "tokens" / key / "text_document"
 
@@ -111,11 +111,12 @@ def check_local_inputs(run: RunConfig, with_weights: bool = True) -> None:
 
 
 def _check_corpus(data: DataConfig) -> None:
-    if data.source is not None and sources.is_remote(data.source):
-        sources.parse_remote(data.source)
-    elif data.source is not None:
-        sources.require_local_files(data.source, "data.source")
-    else:
+    for key, source in _sources(data).items():
+        if sources.is_remote(source):
+            sources.parse_remote(sources.numbered_sources(source)[0], key)
+        else:
+            sources.require_local_files(source, key)
+    if data.source is None:
         for extension in (".bin", ".idx"):
             remedy = "Give the name that the .bin and .idx files share, without the extension"
             _require_file("data.prefix", f"{data.prefix}{extension}", remedy)
@@ -123,10 +124,11 @@ def _check_corpus(data: DataConfig) -> None:
 
 def local_inputs(run: RunConfig) -> list[Path]:
     """The user's own files that a run reads."""
-    source, prefix = (run.data.source, run.data.prefix) if run.data else (None, None)
+    origins, prefix = (_sources(run.data), run.data.prefix) if run.data else ({}, None)
     named = [*_tokenizer_files(run.tokenizer).values(), *run.inference.files().values()]
     named += [f"{prefix}{extension}" for extension in (".bin", ".idx") if prefix]
-    corpus = sources.local_files(source) if source and not sources.is_remote(source) else []
+    local = [source for source in origins.values() if source and not sources.is_remote(source)]
+    corpus = [path for source in local for path in sources.local_files(source)]
     weights = local_weights(run.weights) if run.weights else []
     return [*(Path(name).expanduser() for name in named), *corpus, *weights]
 
@@ -140,7 +142,7 @@ def corpus_signature(data: DataConfig | None) -> object:
     else:
         paths = sources.local_files(data.source or f"{data.prefix}.bin")
         origin = [len(paths), sum(path.stat().st_size for path in paths)]
-    return origin, data.members, data.text_key
+    return origin, data.members, data.text_key, *_pair_settings(data)
 
 
 def tokenizer_signature(tokenizer: TokenizerConfig) -> object:
@@ -168,11 +170,24 @@ def _corpus_name(data: DataConfig) -> str:
     return Path(sources.without_secrets(data.source or "").removeprefix("pypi:")).name
 
 
+def _sources(data: DataConfig) -> dict[str, str]:
+    named = {"data.source": data.source, "data.pairs.validation": data.validation_source}
+    return {key: source for key, source in named.items() if source is not None}
+
+
 def _source_settings(data: DataConfig) -> object:
-    source, sha256 = data.source or "", (data.sha256 or "").lower()
+    held_out = [_identity(data.validation_source)] if data.validation_source else []
+    return _identity(data.source or ""), (data.sha256 or "").lower(), *held_out
+
+
+def _identity(source: str) -> object:
     if not source or sources.is_remote(source):
-        return source, sha256
-    return [stamp(path) for path in sources.local_files(source)], sha256
+        return source
+    return [stamp(path) for path in sources.local_files(source)]
+
+
+def _pair_settings(data: DataConfig) -> list[object]:
+    return [data.pairs.model_dump(exclude={"validation"}, exclude_none=True)] if data.pairs else []
 
 
 def _tokenizer_files(tokenizer: TokenizerConfig) -> dict[str, str]:

@@ -48,9 +48,9 @@ class Tokenizer:
         file, config = (folder / name for name in TOKENIZER_FILES)
         vocab, merges = folder / "vocab.json", folder / "merges.txt"
         if file.is_file():
-            return cls.from_json(file, _end_token(config))
+            return cls.from_json(file, read_end_token(config))
         if vocab.is_file() and merges.is_file():
-            return cls.from_bpe(vocab, merges, _end_token(config))
+            return cls.from_bpe(vocab, merges, read_end_token(config))
         raise UserError(
             f"{folder} holds no tokenizer. Put tokenizer.json there, or vocab.json and merges.txt."
         )
@@ -106,6 +106,9 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
 
+    def special_ids(self) -> set[int]:
+        return {i for i, token in self._backend.get_added_tokens_decoder().items() if token.special}
+
 
 AnyTokenizer = Tokenizer | IceTokenizer
 
@@ -138,7 +141,7 @@ def replace_surrogates(text: str) -> str:
     return _SURROGATE.sub("\ufffd", text)
 
 
-def _end_token(config: Path) -> str:
+def read_end_token(config: Path) -> str:
     token = _read_object(config).get("eos_token") if config.is_file() else None
     if isinstance(token, dict):  # as older transformers wrote it
         token = token.get("content")

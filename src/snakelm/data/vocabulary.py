@@ -1,4 +1,4 @@
-"""From the `tokenizer` setting to a Tokenizer: GPT-2's from the hub, or the user's own files."""
+"""From the `tokenizer` setting to a Tokenizer: one from the hub, or the user's own files."""
 
 from pathlib import Path
 
@@ -7,9 +7,16 @@ from snakelm.config.run import TokenizerConfig
 from snakelm.data.fetch import fetch_remote
 from snakelm.data.icetk import IceTokenizer
 from snakelm.data.markers import sole_writer
-from snakelm.data.sources import HubFile
+from snakelm.data.sources import HubFile, parse_remote
 from snakelm.data.store import DataStore
-from snakelm.data.tokenizer import AnyTokenizer, Tokenizer, load_tokenizer, tokenizer_files
+from snakelm.data.tokenizer import (
+    TOKENIZER_FILES,
+    AnyTokenizer,
+    Tokenizer,
+    load_tokenizer,
+    read_end_token,
+    tokenizer_files,
+)
 from snakelm.files import atomic_folder
 
 _GPT2_REPOSITORY = "openai-community/gpt2"
@@ -28,8 +35,10 @@ def stored_tokenizer(setting: TokenizerConfig, store: DataStore) -> Path:
         if not _is_complete(folder):
             if isinstance(setting, TokenizerFiles):
                 tokenizer = _from_own_files(setting)
-            else:
+            elif setting == "gpt2":
                 tokenizer = Tokenizer.from_bpe(*gpt2_files(store))
+            else:
+                tokenizer = _from_hub(setting, store)
             with atomic_folder(folder) as scratch:
                 tokenizer.save(scratch)
     return folder
@@ -52,6 +61,15 @@ def gpt2_files(store: DataStore) -> tuple[Path, Path]:
             for name, sha256 in _GPT2_FILES.items()
         )
     return vocab, merges
+
+
+def _from_hub(repository: str, store: DataStore) -> Tokenizer:
+    folder = store.root / "downloads" / store.tokenizer(repository).name
+    file, config = (
+        fetch_remote(parse_remote(f"{repository}/{name}"), None, folder, store.offline)
+        for name in TOKENIZER_FILES
+    )
+    return Tokenizer.from_json(file, read_end_token(config))
 
 
 def _from_own_files(files: TokenizerFiles) -> AnyTokenizer:

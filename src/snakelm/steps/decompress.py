@@ -3,7 +3,7 @@
 import time
 
 from snakelm.config import RunConfig, RunFolder
-from snakelm.data.markers import CorpusFile, made_once, total_bytes
+from snakelm.data.markers import CorpusFile, as_held_out, made_once, part_files, total_bytes
 from snakelm.data.store import DataStore
 from snakelm.data.unpack import unpack
 from snakelm.steps.download import downloaded_files
@@ -24,9 +24,12 @@ def corpus_files(run: RunConfig, store: DataStore) -> list[CorpusFile]:
         packed = downloaded_files(run, store)
         with log_step(store.events(run)["decompress"], {"members": run.corpus.members}) as log:
             started = time.perf_counter()
-            files = unpack(packed, run.corpus.members, payload)
+            training, held_out = part_files(packed)
+            files = unpack(training, run.corpus.members, payload)
+            if held_out:
+                files += as_held_out(unpack(held_out, None, payload / "held-out"))
             seconds = time.perf_counter() - started
-            written = total_bytes([file for file in files if file.path.parent == payload])
+            written = total_bytes([file for file in files if payload in file.path.parents])
             log.metrics.update(
                 files=len(files),
                 input_bytes=total_bytes(packed),

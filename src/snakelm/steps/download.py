@@ -4,7 +4,7 @@ import time
 
 from snakelm.config import RunConfig, RunFolder
 from snakelm.data.fetch import fetch
-from snakelm.data.markers import CorpusFile, made_once, remove_leftovers, total_bytes
+from snakelm.data.markers import CorpusFile, as_held_out, made_once, remove_leftovers, total_bytes
 from snakelm.data.sources import without_secrets
 from snakelm.data.store import DataStore
 from snakelm.tracking.events import log_step
@@ -27,6 +27,8 @@ def downloaded_files(run: RunConfig, store: DataStore) -> list[CorpusFile]:
         with log_step(store.events(run)["download"], params) as log:
             started = time.perf_counter()
             files = fetch(source, sha256, payload, store.offline)
+            if held_out := run.corpus.validation_source:
+                files += as_held_out(fetch(held_out, None, payload / "held-out", store.offline))
             size, seconds = total_bytes(files), time.perf_counter() - started
             log.metrics.update(files=len(files), bytes=size)
             if files[0].path.is_relative_to(payload):  # a file used in place has no speed

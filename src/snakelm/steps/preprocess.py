@@ -5,7 +5,8 @@ from pathlib import Path
 from snakelm.config import RunConfig, RunFolder
 from snakelm.data.corpus import tokenize_corpus
 from snakelm.data.indexed import token_paths
-from snakelm.data.markers import remove_leftovers, sole_writer
+from snakelm.data.markers import part_files, remove_leftovers, sole_writer
+from snakelm.data.pairs import held_out_prefix, tokenize_pairs
 from snakelm.data.store import DataStore, check_local_inputs
 from snakelm.data.tokenizer import load_tokenizer
 from snakelm.data.vocabulary import stored_tokenizer
@@ -33,7 +34,14 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
         params = {"tokenizer": tokenizer_folder.name, "text_key": run.corpus.text_key}
         with log_step(store.events(run)["preprocess"], params) as log:
             tokenizer = load_tokenizer(tokenizer_folder)
-            summary = tokenize_corpus(files, tokenizer, prefix, run.corpus.text_key)
+            if run.corpus.pairs is None:
+                summary = tokenize_corpus(files, tokenizer, prefix, run.corpus.text_key)
+            else:
+                training, held_out = part_files(files)
+                if held_out:  # first, since the others stand for the whole entry
+                    apart = tokenize_pairs(held_out, tokenizer, held_out_prefix(prefix), run.corpus)
+                    log.metrics["validation_pairs"] = apart.documents
+                summary = tokenize_pairs(training, tokenizer, prefix, run.corpus)
             log.emit("encoder", name=summary.encoder)
             log.metrics.update(
                 files=len(files),

@@ -13,7 +13,9 @@ from snakelm.train import train
 from snakelm.train.job import check_resumable, flat_settings
 
 
-def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
+def run_step(
+    run: RunConfig, folder: RunFolder, store: DataStore, timing_only: bool = False
+) -> None:
     started = time.time()
     check_resumable(folder, flat_settings(run))  # before a download that might take an hour
     prepare(run, folder, store)
@@ -22,5 +24,5 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
         check_weights_source(run.weights)
         weights = weights_folder(run.weights, store)
     tokens, tokenizer = store.token_prefix(run), store.tokenizer(run.tokenizer)
-    if not train(run, folder.root, tokens, tokenizer, started, weights):
+    if not train(run, folder.root, tokens, tokenizer, started, weights, timing_only):
         raise SystemExit(EXIT_STOPPED_EARLY)

@@ -9,6 +9,7 @@ from typing import Any
 from snakelm.checkpoint.manifest import MANIFEST, Manifest, TrainingState, list_checkpoints
 from snakelm.config import ModelConfig, RunConfig, RunFolder, TrainConfig
 from snakelm.config.model import T5_KEYS
+from snakelm.config.run import SET_BY_EPOCHS
 from snakelm.errors import UserError
 from snakelm.launch.stop import DEADLINE_VARIABLE
 from snakelm.models import Architecture, architecture_of
@@ -42,6 +43,7 @@ class Job:
     model: ModelConfig  # the run's, with its vocabulary's size
     started: float
     weights: Path | None = None  # the folder of a model to start from
+    timing_only: bool = False  # nothing is saved
 
     @property
     def deadline(self) -> float:
@@ -55,11 +57,19 @@ class Job:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return flat_settings(self.run) | {"model.vocab_size": self.model.vocab_size}
+        derived = {f"train.{key}": getattr(self.run.train, key) for key in SET_BY_EPOCHS}
+        return flat_settings(self.run) | derived | {"model.vocab_size": self.model.vocab_size}
 
 
 def has_finished(state: TrainingState, train: TrainConfig) -> bool:
-    return state.step >= train.steps
+    return state.step >= train.steps or has_reached(state, train.target_rouge1)
+
+
+def has_reached(state: TrainingState, target_rouge1: float | None) -> bool:
+    """The weights that a run starts from may score well, but they are not its result."""
+    if target_rouge1 is None or not 0 < state.step == state.scored_step:
+        return False
+    return state.scores.get("rouge1", 0.0) >= target_rouge1
 
 
 def flat_settings(run: RunConfig) -> dict[str, Any]:
@@ -93,17 +103,39 @@ def check_resumable(
     if manifest.state is None:
         raise UserError(f"{folder.checkpoints} holds weights without a training state")
     state = manifest.state
+    # Epochs are counted in steps, so these must keep their size.
+    fixed = FIXED_KEYS + ("train.global_batch_size",) * ("train.epochs" in settings)
     changes = [
         f"{key} is now {settings[key]}, but was {state.settings[key]}"
-        for key in FIXED_KEYS
+        for key in fixed
         if key in settings and key in state.settings and settings[key] != state.settings[key]
     ]
     if data_fingerprint not in (None, state.data_fingerprint):
         changes.append("data or tokenizer now gives other tokens than before")
-    if settings["train.steps"] < state.step:
-        changes.append(f"train.steps is {settings['train.steps']}, but {state.step} are done")
+    if (steps := _steps_wanted(settings, state)) < state.step:
+        length = f"train.steps is {steps}"
+        if epochs := settings.get("train.epochs"):
+            length = f"train.epochs ({epochs}) makes {steps} steps"
+        changes.append(f"{length}, but {state.step} are done")
     if changes:
         raise cannot_resume(folder, changes)
+
+
+def _steps_wanted(settings: dict[str, Any], state: TrainingState) -> float:
+    """Without the token files, only an earlier attempt knows how long an epoch is."""
+    if "train.steps" in settings:
+        return settings["train.steps"]
+    if "train.epochs" in state.settings:
+        return settings["train.epochs"] * state.settings["train.eval_every"]
+    return math.inf
+
+
+def way_on(settings: dict[str, Any], state: TrainingState) -> str:
+    """The keys to raise for a finished run to train further."""
+    keys = ["train.target_rouge1"] * has_reached(state, settings.get("train.target_rouge1"))
+    if state.step >= _steps_wanted(settings, state):
+        keys.append("train.epochs" if "train.epochs" in settings else "train.steps")
+    return " and ".join(keys)
 
 
 def cannot_resume(folder: RunFolder, changes: list[str]) -> UserError:
@@ -116,7 +148,7 @@ def cannot_resume(folder: RunFolder, changes: list[str]) -> UserError:
 def idle_changes(folder: RunFolder, settings: dict[str, Any]) -> str | None:
     """A notice for someone who edited a finished run and may expect it to train again."""
     manifest = newest_manifest(folder)
-    if not (manifest and manifest.state and manifest.state.step == settings["train.steps"]):
+    if not (manifest and manifest.state and (keys := way_on(settings, manifest.state))):
         return None
     before = manifest.state.settings
     changed = [key for key, value in settings.items() if before.get(key, value) != value]
@@ -124,5 +156,5 @@ def idle_changes(folder: RunFolder, settings: dict[str, Any]) -> str | None:
         return None
     return (
         f"{folder.root} is fully trained, so changing {', '.join(changed)} affects only further "
-        "steps. Raise train.steps, or train under another name."
+        f"steps. Raise {keys}, or train under another name."
     )

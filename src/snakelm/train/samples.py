@@ -1,14 +1,18 @@
 """A job's training and validation samples. Imports no torch."""
 
+import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from snakelm.data.indexed import TokenFile
+from snakelm.data.pairs import PairOrder, held_out_prefix
 from snakelm.data.sampling import SampleOrder, count_tokens, split_ranges
 from snakelm.errors import UserError
 from snakelm.kernels import IGNORED_LABEL
 from snakelm.models.architecture import Architecture, Example
+from snakelm.models.t5 import T5Architecture
 from snakelm.train.job import Job
 
 _UNIGRAM_TOKENS = 50_000_000
@@ -19,11 +23,16 @@ def stack_examples(
 ) -> Example:
     """Whatever the task draws at random follows from the seed and the sample's position."""
     pairs = zip(samples, positions, strict=True)
-    examples = [architecture.example(sample, (seed, position)) for sample, position in pairs]
+    return _stack([architecture.example(sample, (seed, position)) for sample, position in pairs])
+
+
+def _stack(examples: Sequence[Example]) -> Example:
     return {key: np.stack([example[key] for example in examples]) for key in examples[0]}
 
 
 class Corpus:
+    """Documents, joined and cut into samples."""
+
     def __init__(self, job: Job) -> None:
         self._job, self._architecture = job, job.architecture
         self._tokens = TokenFile(job.token_prefix)
@@ -34,6 +43,20 @@ class Corpus:
     def can_validate(self) -> bool:
         return len(self._tokens.span(self._valid)) >= self._architecture.text_length
 
+    @property
+    def training_samples(self) -> int:
+        """In one epoch."""
+        return self._samples_in(self._train)
+
+    @property
+    def validation_samples(self) -> int:
+        """How many `train.eval_batches` asks for."""
+        train = self._job.run.train
+        batches = train.eval_batches if self.can_validate else 0
+        if batches == "all":
+            batches = math.ceil(self._samples_in(self._valid) / train.global_batch_size)
+        return batches * train.global_batch_size
+
     def training(self, segments: Sequence[int]) -> SampleOrder:
         return self._order(self._train, segments)
 
@@ -43,30 +66,102 @@ class Corpus:
 
     def read(self, order: SampleOrder, positions: range) -> Example:
         samples = np.stack([order[position] for position in positions])
-        for extreme in (samples.min(), samples.max()):
-            if not 0 <= extreme < self._architecture.vocab_size:
-                raise UserError(
-                    f"{self._job.token_prefix}.bin holds the id {extreme}, outside a vocabulary "
-                    f"of {self._architecture.vocab_size}. Set tokenizer to the one that made it."
-                )
+        _check_ids(samples, self._job)
         return stack_examples(self._architecture, samples, self._job.run.train.seed, positions)
 
     def unigram_loss(self, samples: int) -> float | None:
         """The validation loss of token counts from the training split, each raised by one."""
         if not samples:
             return None
-        counts = 1 + count_tokens(
-            self._tokens, self._train, self._architecture.vocab_size, _UNIGRAM_TOKENS
-        )
         labels = self.read(self.validation(samples), range(samples))["labels"]
-        labels = labels[labels != IGNORED_LABEL]
-        # No text has the markers that a task adds. They get their true share.
-        is_marker = np.isin(labels, self._architecture.marker_ids)
-        own_share = np.bincount(labels)[labels] / len(labels)
-        text_share = (1 - is_marker.mean()) * counts[labels] / counts.sum()
-        chances = np.where(is_marker, own_share, text_share)
-        return float(-np.log(chances).mean())
+        return _unigram_loss(labels, self._tokens, self._train, self._architecture)
+
+    def _samples_in(self, sequences: range) -> int:
+        return (len(self._tokens.span(sequences)) - 1) // (self._architecture.text_length - 1)
 
     def _order(self, sequences: range, segments: Sequence[int]) -> SampleOrder:
         length, seed = self._architecture.text_length - 1, self._job.run.train.seed
         return SampleOrder(self._tokens, sequences, length, seed, segments)
+
+
+class PairCorpus:
+    """Sources with their targets, behind the same calls as a `Corpus`."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._architecture = job, cast(T5Architecture, job.architecture)
+        self._tokens = self._held_out = TokenFile(job.token_prefix)
+        pairs = len(self._tokens) // 2
+        self._train, self._valid, _ = split_ranges(job.run.corpus.split_shares, pairs)
+        if job.run.corpus.validation_source:
+            self._held_out = TokenFile(held_out_prefix(job.token_prefix))
+            self._valid = range(len(self._held_out) // 2)
+        if not self._train:
+            raise UserError(
+                f"data.split leaves none of the {pairs:,} pairs for training. Change it."
+            )
+
+    @property
+    def can_validate(self) -> bool:
+        return bool(self._valid)
+
+    @property
+    def training_samples(self) -> int:
+        return len(self._train)
+
+    @property
+    def validation_samples(self) -> int:
+        train = self._job.run.train
+        if train.eval_batches == "all":
+            return len(self._valid)
+        return min(len(self._valid), train.eval_batches * train.global_batch_size)
+
+    def training(self, segments: Sequence[int]) -> PairOrder:
+        return PairOrder(self._tokens, self._train, self._job.run.train.seed)
+
+    def validation(self, samples: int) -> PairOrder:
+        return PairOrder(self._held_out, self._valid[:samples])
+
+    def read(self, order: PairOrder, positions: range) -> Example:
+        """Validation counts each pair once, so those that fill up its last batch have no labels."""
+        examples = _stack([self._architecture.pair_example(*order[p]) for p in positions])
+        for key in ("tokens", "decoder_tokens"):
+            _check_ids(examples[key], self._job)
+        if not order.is_shuffled:
+            examples["labels"][np.array(positions) >= len(order.pairs)] = IGNORED_LABEL
+        return examples
+
+    def unigram_loss(self, samples: int) -> float | None:
+        if not samples:
+            return None
+        order, one = self.validation(samples), self._architecture.pair_example
+        labels = np.stack([one(*order[position])["labels"] for position in range(samples)])
+        return _unigram_loss(labels, self._tokens, range(2 * len(self._train)), self._architecture)
+
+
+AnyCorpus = Corpus | PairCorpus
+
+
+def open_corpus(job: Job) -> AnyCorpus:
+    return PairCorpus(job) if job.run.corpus.pairs else Corpus(job)
+
+
+def _check_ids(ids: np.ndarray, job: Job) -> None:
+    for extreme in (ids.min(), ids.max()):
+        if not 0 <= extreme < (job.model.vocab_size or 0):
+            raise UserError(
+                f"{job.token_prefix}.bin holds the id {extreme}, outside a vocabulary "
+                f"of {job.model.vocab_size}. Set tokenizer to the one that made it."
+            )
+
+
+def _unigram_loss(
+    labels: np.ndarray, tokens: TokenFile, counted: range, architecture: Architecture
+) -> float:
+    counts = 1 + count_tokens(tokens, counted, architecture.vocab_size, _UNIGRAM_TOKENS)
+    labels = labels[labels != IGNORED_LABEL]
+    # No text has the markers that a task adds. They get their true share.
+    is_marker = np.isin(labels, architecture.marker_ids)
+    own_share = np.bincount(labels)[labels] / len(labels)
+    text_share = (1 - is_marker.mean()) * counts[labels] / counts.sum()
+    chances = np.where(is_marker, own_share, text_share)
+    return float(-np.log(chances).mean())

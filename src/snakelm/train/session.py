@@ -1,6 +1,7 @@
 """What happens around the ranks: checks before they start, and the record after they finish."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +15,17 @@ from snakelm.launch.stop import catch_stop_signals
 from snakelm.launch.torchrun import run_on_ranks
 from snakelm.tracking.events import read_events
 from snakelm.tracking.records import Trained
-from snakelm.train.job import Job, check_resumable, idle_changes, newest_manifest
+from snakelm.train.job import (
+    Job,
+    check_resumable,
+    has_finished,
+    has_reached,
+    idle_changes,
+    newest_manifest,
+    way_on,
+)
 from snakelm.train.lock import folder_in_use, try_lock
-from snakelm.train.samples import Corpus
+from snakelm.train.samples import AnyCorpus, open_corpus
 from snakelm.train.starting import complete_model
 
 
@@ -27,18 +36,22 @@ def train(
     tokenizer: Path,
     started: float | None = None,
     weights: Path | None = None,
+    timing_only: bool = False,
 ) -> bool:
     """Train in `out`, or resume what is there. Returns False if it saved and stopped early.
 
     `train.max_minutes` counts from the Unix time `started`, or else from now. `weights` is
     the folder that `run.weights` stands for. It is read only if there is no checkpoint yet.
+    With `timing_only`, the steps leave their events and nothing else.
     """
     with catch_stop_signals():
         folder, rank, started = RunFolder(out), current_rank(), started or time.time()
         fingerprint = TokenFile(token_prefix).fingerprint()
         model = complete_model(run, load_tokenizer(tokenizer))
         job = Job(run, folder, token_prefix, fingerprint, tokenizer, model, started, weights)
-        corpus = Corpus(job)
+        corpus = open_corpus(job)
+        run = run.model_copy(update={"train": run.train.in_epochs_of(corpus.training_samples)})
+        job = replace(job, run=run, timing_only=timing_only)
         check_resumable(folder, job.settings, fingerprint)
 
         finished = False
@@ -49,7 +62,7 @@ def train(
                 finished = _is_finished(job)
         if not finished:
             finished = run_on_ranks(partial(_work, job), run.parallel.ranks, ["snakelm.train.loop"])
-        if finished and rank.index == 0:
+        if finished and rank.index == 0 and not timing_only:
             _describe_result(job, corpus).write(folder.trained)
         return finished
 
@@ -61,23 +74,26 @@ def _work(job: Job) -> bool:
 
 
 def _is_finished(job: Job) -> bool:
-    folder, steps = job.folder, job.run.train.steps
+    folder, train = job.folder, job.run.train
     manifest = newest_manifest(folder)
-    if not (manifest and manifest.state and manifest.state.step == steps):
+    if not (manifest and manifest.state and has_finished(manifest.state, train)):
         return False
     events = read_events(folder.events("pretrain"))
     if events and events[-1].get("status") != "finished":
         return False  # killed after its last save: the ranks close the record
-    if find_damage(list_checkpoints(folder.checkpoints)[steps], manifest.files.items()):
+    state = manifest.state
+    if find_damage(list_checkpoints(folder.checkpoints)[state.step], manifest.files.items()):
         return False
-    say(f"{folder.root} has had its {steps} steps. Raise train.steps to go on.")
+    done = f"had its {state.step} steps" if state.step == train.steps else "reached its target"
+    say(f"{folder.root} has {done}. Raise {way_on(job.settings, state)} to go on.")
     if notice := idle_changes(folder, job.settings):
         warn(notice)
     return True
 
 
-def _describe_result(job: Job, corpus: Corpus) -> Trained:
-    checkpoint = list_checkpoints(job.folder.checkpoints)[job.run.train.steps]
+def _describe_result(job: Job, corpus: AnyCorpus) -> Trained:
+    checkpoints, target = list_checkpoints(job.folder.checkpoints), job.run.train.target_rouge1
+    checkpoint = checkpoints.get(job.run.train.steps) or checkpoints[max(checkpoints)]
     state = Manifest.read(checkpoint / MANIFEST).state
     assert state is not None
     return Trained(
@@ -89,4 +105,7 @@ def _describe_result(job: Job, corpus: Corpus) -> Trained:
         parameters=job.architecture.parameters,
         flops_per_sample=job.architecture.flops_per_sample,
         provenance=state.provenance,
+        scores=state.scores,
+        reached_target=None if target is None else has_reached(state, target),
+        samples=state.samples,
     )

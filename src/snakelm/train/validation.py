@@ -4,9 +4,10 @@ import math
 import time
 from functools import partial
 
-from snakelm.train.job import Job
+from snakelm.train.job import Job, has_reached
 from snakelm.train.journal import Journal
-from snakelm.train.samples import Corpus
+from snakelm.train.samples import AnyCorpus, PairCorpus
+from snakelm.train.scoring import Scorer
 from snakelm.train.trainer import Trainer
 from snakelm.train.watchdog import Watchdog
 
@@ -15,29 +16,60 @@ class Validator:
     """Every rank makes each call. The results go to the training state and the journal."""
 
     def __init__(
-        self, job: Job, trainer: Trainer, corpus: Corpus, journal: Journal, watchdog: Watchdog
+        self, job: Job, trainer: Trainer, corpus: AnyCorpus, journal: Journal, watchdog: Watchdog
     ) -> None:
         self.job, self.trainer, self.corpus = job, trainer, corpus
         self.journal, self.watchdog = journal, watchdog
+        self.train, self.state = job.run.train, trainer.state
+        self.samples = corpus.validation_samples
+        self.scorer: Scorer | None = None
+        if self.samples and isinstance(corpus, PairCorpus):
+            self.scorer = Scorer(job, trainer, corpus.validation(self.samples))
 
     def begin(self) -> None:
-        """Before an attempt's first step."""
-        if self.job.run.train.eval_batches and not self.corpus.can_validate:
+        """Before an attempt's first step. On pairs, it scores the starting weights."""
+        if self.train.eval_batches and not self.corpus.can_validate:
             self.journal.notice("No validation loss: data.split leaves too little text for it.")
+        if self.train.target_rouge1 and not (self.scorer or self.job.timing_only):
+            self.journal.notice("Without validation, train.target_rouge1 cannot stop this run.")
+        for notice in self.scorer.notices() if self.scorer else ():
+            self.journal.notice(notice)
+        if self.scorer and self.state.step == 0:
+            self.validate()
+
+    def is_due(self, stopping: bool) -> bool:
+        """Scores can end a run, so those that a stop put off are made up for a step later."""
+        step, period = self.state.step, self.train.eval_every
+        last = (self.state.scored_step or 0) if self.scorer else step - 1
+        return step == self.train.steps or (step // period > last // period and not stopping)
 
     def validate(self) -> None:
-        state, train = self.trainer.state, self.job.run.train
-        samples = train.eval_batches * train.global_batch_size if self.corpus.can_validate else 0
-        state.val_loss, state.val_samples = None, 0
-        if not samples:
+        state, started = self.state, time.perf_counter()
+        state.val_loss, state.val_samples, state.scores, state.samples = None, 0, {}, []
+        if not self.samples:
             return
-        started, sums = time.perf_counter(), []
-        read = partial(self.corpus.read, self.corpus.validation(samples))
-        for first in range(0, samples, train.global_batch_size):
+        loss = self._loss()
+        state.val_loss, state.val_samples = loss if math.isfinite(loss) else None, self.samples
+        if self.scorer:
+            state.scored_step = state.step
+            if state.val_loss is not None:  # else the weights have diverged
+                state.scores, state.samples = self.scorer.score(self.watchdog.tick)
+        self.journal.emit(
+            "validation",
+            after_step=state.step,
+            val_loss=loss,
+            seconds=time.perf_counter() - started,
+            **({"scores": state.scores} if state.scores else {}),
+        )
+        scores = "".join(f"  {name} {value:.2f}" for name, value in state.scores.items())
+        self.journal.say(f"step {state.step}  validation loss {loss:.4f}{scores}")
+        if has_reached(state, self.train.target_rouge1):
+            self.journal.say(f"ROUGE-1 has reached its target of {self.train.target_rouge1:g}.")
+
+    def _loss(self) -> float:
+        read, sums = partial(self.corpus.read, self.corpus.validation(self.samples)), []
+        for first in range(0, self.samples, self.train.global_batch_size):
             self.watchdog.tick()
             sums.append(self.trainer.evaluate(read, first))
         losses, targets = zip(*sums, strict=True)
-        loss, seconds = sum(losses) / sum(targets), time.perf_counter() - started
-        self.journal.emit("validation", after_step=state.step, val_loss=loss, seconds=seconds)
-        self.journal.say(f"step {state.step}  validation loss {loss:.4f}")
-        state.val_loss, state.val_samples = loss if math.isfinite(loss) else None, samples
+        return sum(losses) / sum(targets)

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from snakelm.config import RunConfig, RunFolder
+from snakelm.config import RunConfig, RunFolder, TrainConfig
 from snakelm.data.store import corpus_signature, stamp, tokenizer_signature
 from snakelm.files import write_text
 from snakelm.tracking.records import Trained
@@ -22,7 +22,9 @@ def settings_of(step: str, run: RunConfig) -> dict[str, Any]:
     model = {k: v for k, v in fixed.items() if not k.startswith(("train.", "data."))}
     model["tokenizer"] = tokenizer_signature(run.tokenizer)
     corpus = {"data": corpus_signature(run.data), "tokenizer": model["tokenizer"]}
-    training = fixed | corpus | {"train.steps": run.train.steps} if run.trains else {}
+    train = run.train.model_dump()
+    ending = {f"train.{key}": train.get(key) for key in ("steps", "epochs", "target_rouge1")}
+    training = fixed | corpus | ending if run.trains else {}
     inference = run.inference.model_dump()
     files = [stamp(Path(path).expanduser()) for path in run.inference.files().values()]
     settings = {
@@ -32,7 +34,7 @@ def settings_of(step: str, run: RunConfig) -> dict[str, Any]:
         "gemm_profile": {key: inference[key] for key in _GEMM_KEYS},
         "inference": inference | {"files": files},
         # Else, after a failed continuation, the old report would pass for up to date.
-        "report": training | inference,
+        "report": training | inference | {"sweep": run.sweep and run.sweep.model_dump()},
     }
     return json.loads(json.dumps(settings.get(step, {})))
 
@@ -48,8 +50,19 @@ def changed_settings(folder: RunFolder, step: str, run: RunConfig) -> list[str]:
     if _record(folder, step).exists():
         before = json.loads(_record(folder, step).read_bytes())["settings"]
     if step == "pretrain" and folder.trained.exists():  # `snakelm train` may have gone on
-        before["train.steps"] = Trained.read(folder.trained).steps
+        before |= _how_it_ended(Trained.read(folder.trained), run.train)
     return [key for key, value in settings_of(step, run).items() if before.get(key, value) != value]
+
+
+def _how_it_ended(trained: Trained, train: TrainConfig) -> dict[str, Any]:
+    """Settings that would give this result. A run that met its target needs no further steps."""
+    target = train.target_rouge1
+    is_met = target is not None and trained.scores.get("rouge1", 0.0) >= target
+    if trained.reached_target and not is_met:
+        return {"train.target_rouge1": trained.scores["rouge1"]}
+    if train.epochs:
+        return {}
+    return {"train.steps": max(trained.steps, train.steps) if is_met else trained.steps}
 
 
 def _record(folder: RunFolder, step: str) -> Path:
