@@ -8,7 +8,7 @@ import torch
 from snakelm.checkpoint.convert import write_native
 from snakelm.config import ModelConfig
 from snakelm.data.tokenizer import Tokenizer
-from snakelm.models import architecture_of
+from snakelm.models import architecture_of, family_of
 
 END_ID = 256
 CONFIG = ModelConfig(layers=2, hidden_size=32, heads=4, ffn_size=48, seq_length=40, vocab_size=257)
@@ -50,3 +50,11 @@ def byte_tokenizer():
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return Tokenizer(backend, "<|endoftext|>", Path("bytes"))
+
+
+def t5_config(**changes):
+    """For the byte tokenizer and 100 sentinels. A head is not hidden size / heads wide."""
+    sizes = {"layers": 2, "decoder_layers": 3, "hidden_size": 32, "heads": 4, "kv_size": 12}
+    sizes |= {"ffn_size": 48, "seq_length": 40, "position_buckets": 8, "position_distance": 12}
+    config = ModelConfig(family="t5", **sizes | changes)
+    return family_of(config).complete(config, byte_tokenizer())

@@ -23,7 +23,7 @@ def _csv(help: str) -> Any:
 def generate(
     model: Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     prompt: Annotated[
-        list[str] | None, Option(help="Text to continue or fill in. Repeat it for a batch.")
+        list[str] | None, Option(help="Text to continue, fill in or answer. Repeatable.")
     ] = None,
     prompts_file: Annotated[str | None, Option(metavar="FILE", help="One prompt a line.")] = None,
     start_ids: Annotated[str | None, _csv("Prompts as token ids, one prompt a line.")] = None,
@@ -74,7 +74,7 @@ def generate(
         Path | None, Option(help="Gets a line of ids for each prompt and its continuation.")
     ] = None,
 ) -> None:
-    """Continue prompts with a model, or fill their blanks."""
+    """Continue prompts with a model, fill their blanks, or write their targets."""
     from snakelm.config import InferenceConfig, TrainConfig
     from snakelm.config.section import validate
     from snakelm.console import say

@@ -41,6 +41,7 @@ class Family:
     modules: dict[str, Module]
     copies: dict[str, str]  # tensors that a file may hold a second time, and their originals
     buffers: tuple[str, ...]  # endings of the names of tensors that are not weights
+    end_token: str | None = None  # of their tokenizer's class, for files that leave it out
 
     def place_of(self, weight: str) -> tuple[str, bool]:
         """Their name, less the prefix, for one of our weights, and whether it is transposed."""

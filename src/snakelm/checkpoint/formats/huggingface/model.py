@@ -11,6 +11,7 @@ from snakelm.checkpoint.formats.base import FoundModel, Writer
 from snakelm.checkpoint.formats.huggingface.config import (
     CONFIG,
     read_config,
+    read_json,
     write_config,
     write_json,
 )
@@ -18,7 +19,7 @@ from snakelm.checkpoint.formats.huggingface.families import FAMILIES
 from snakelm.checkpoint.formats.huggingface.files import INDEX_SUFFIX, SAFETENSORS, weight_files
 from snakelm.checkpoint.parts import Array, Part, Place, Segments, claim, refuse_leftovers
 from snakelm.config import ModelConfig
-from snakelm.data.tokenizer import AnyTokenizer
+from snakelm.data.tokenizer import TOKENIZER_FILES, AnyTokenizer, Tokenizer
 from snakelm.errors import UserError
 from snakelm.models import Architecture, architecture_of
 
@@ -42,6 +43,15 @@ class HuggingFaceModel(FoundModel):
 
     def read_config(self) -> ModelConfig:
         return read_config(self.folder)
+
+    def load_tokenizer(self) -> AnyTokenizer | None:
+        file, settings = (self.folder / name for name in TOKENIZER_FILES)
+        end_token = FAMILIES[self.read_config().family].end_token
+        if end_token and file.is_file():
+            named = settings.is_file() and read_json(settings).get("eos_token")
+            if not named:
+                return Tokenizer.from_json(file, end_token)
+        return super().load_tokenizer()
 
     def open(self) -> "StoredModel":
         from snakelm.checkpoint.reading import Checkpoint, mapped

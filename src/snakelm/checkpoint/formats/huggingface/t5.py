@@ -75,6 +75,8 @@ class _T5Family(Family):
             "feed_forward_proj": kinds[bool(config.gated), config.activation],
             "tie_word_embeddings": config.tied_head,
             "dropout_rate": config.dropout_at("residual"),
+            # Without this key, version 5 gives the decoder's cache as many layers as the encoder.
+            "decoder_layers": config.decoder_layers,
         }
 
     def token_ids(self, config: ModelConfig, end_id: int | None) -> dict[str, int | None]:
@@ -146,4 +148,5 @@ T5 = _T5Family(
         for name in ("encoder.embed_tokens", "decoder.embed_tokens", "lm_head")
     },
     buffers=(".EncDecAttention.relative_attention_bias.weight",),  # in Google's files, and unused
+    end_token="</s>",
 )
