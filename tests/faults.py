@@ -12,8 +12,10 @@ from unittest.mock import patch
 import torch
 
 from snakelm.checkpoint import saving
+from snakelm.models.layers import Stage
 from snakelm.train import session, verify
 from snakelm.train.optimizer import ShardedAdamW
+from snakelm.train.samples import Corpus
 from snakelm.train.trainer import Trainer
 
 _train, _verify = session._work, verify._work
@@ -35,6 +37,36 @@ def _train_with(fault, steps, rank, job):
         return step(trainer, batches)
 
     with patch.object(Trainer, "step", faulty_step):
+        return _train(job)
+
+
+@contextmanager
+def slowed(reading=0.0, forward=(), backward=0.0, updating=0.0):
+    """Seconds added to each read of a micro-batch, each of its passes, and each update.
+
+    `forward` has an entry for each rank. A sleep takes as long on a loaded machine as on any.
+    """
+    with patch.object(
+        session, "_work", partial(_train_slowly, reading, forward, backward, updating)
+    ):
+        yield
+
+
+def _train_slowly(reading, forward, backward, updating, job):
+    def after(seconds, method):
+        return lambda *arguments: time.sleep(seconds) or method(*arguments)
+
+    def in_a_pass(module, _, output):
+        if isinstance(module, Stage) and forward:
+            time.sleep(forward[torch.distributed.get_rank()])
+            if output.requires_grad:
+                output.register_hook(lambda _: time.sleep(backward))
+
+    with (
+        patch.object(Corpus, "read", after(reading, Corpus.read)),
+        patch.object(ShardedAdamW, "update", after(updating, ShardedAdamW.update)),
+        torch.nn.modules.module.register_module_forward_hook(in_a_pass),
+    ):
         return _train(job)
 
 

@@ -64,9 +64,38 @@ class WrittenRun:
                 event["event"] = "lost"
         path.write_bytes(b"".join(map(encode_event, events)))
 
-    def train(self, steps=10, rate=129.55, **tags):
+    def measured_steps(self, steps, rate, ranks=4, probe=1.3, memory=0.7, parts=None, **fields):
+        """With all that the ranks measure. `parts` are shares of a step without its data."""
+        seconds = BATCH / rate
+        shares = {"communication": 0.08, "pipeline_idle": 0, "optimizer": 0.04} | (parts or {})
+        shares["compute"] = 1 - sum(shares.values())
+        usual = {
+            "data_seconds": seconds / 50,
+            "parts": {"data": seconds / 50}
+            | {part: share * seconds for part, share in shares.items()},
+            "rank_seconds": [0.9 * seconds] * ranks,
+        }
+        self.emit(
+            "basis",
+            setup_seconds=5.0,
+            flops_per_sample_causal=198_407_356_416,
+            flops_per_sample_6n=6 * 124_475_904 * 1024,
+            hardware_flops_per_sample=GPT2_FLOPS,
+            tokens_per_sample=1024,
+            stage_flops=fields.pop("stage_flops", [GPT2_FLOPS // 3]),
+            rank_hosts=[f"node{rank // 4}" for rank in range(ranks)],
+        )
+        self.steps(1, steps, rate, **usual | fields)
+        self.emit("probe", forward_seconds=seconds / 3 / probe)
+        self.emit("memory", peak_bytes=[int(memory * 2**34)] * ranks, total_bytes=[2**34] * ranks)
+
+    def train(self, steps=10, rate=129.55, measured=False, **tags):
+        """Without `measured`, the events are those of the first release."""
         self.start(**tags)
-        self.steps(1, steps, rate)
+        if measured:
+            self.measured_steps(steps, rate, (TAGS | tags)["ranks"])
+        else:
+            self.steps(1, steps, rate)
         self.emit("validation", after_step=steps, val_loss=5.5, seconds=1.0)
         self.end()
         self.record_training(steps)

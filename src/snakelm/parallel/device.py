@@ -3,9 +3,11 @@
 import ctypes
 import os
 import platform
+import re
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from snakelm.config import Precision
@@ -89,6 +91,20 @@ def device_name(device: torch.device) -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return f"{platform.machine()} CPU"
+
+
+def peak_memory(device: torch.device) -> tuple[int, int]:
+    """The most bytes in tensors so far, and the device's. On a CPU: the process's, the host's."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device.index).total_memory
+        return torch.cuda.max_memory_allocated(device.index), total
+    peak, total = psutil.Process().memory_info().rss, psutil.virtual_memory().total
+    with suppress(OSError):
+        if match := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+            peak = 1024 * int(match[1])
+    with suppress(OSError, ValueError):  # a container's limit, unless that is "max"
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return peak, total
 
 
 def synchronize(device: torch.device) -> None:

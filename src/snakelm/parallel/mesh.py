@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from snakelm.config import ParallelConfig
 from snakelm.errors import UserError
 from snakelm.launch.ranks import current_rank, host_name
+from snakelm.parallel.clock import StepClock
 from snakelm.parallel.device import claim_device
 from snakelm.parallel.rendezvous import open_store
 
@@ -25,7 +26,7 @@ class Mesh:
 
     def __init__(self, layout: ParallelConfig, device: torch.device, store: dist.Store) -> None:
         self.layout, self.device, self.store = layout, device, store
-        self.rank = dist.get_rank()
+        self.rank, self.clock = dist.get_rank(), StepClock(device)
         self.pipeline_rank, within_stage = divmod(self.rank, layout.data * layout.tensor)
         self.data_rank, self.tensor_rank = divmod(within_stage, layout.tensor)
         self.data_shards = layout.data if layout.zero else 1
@@ -53,8 +54,20 @@ class Mesh:
         parts = [torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values]
         totals = torch.stack(parts)
         if self.layout.ranks > 1:
-            dist.all_reduce(totals)
+            with self.clock.span("communication"):
+                dist.all_reduce(totals)
         return totals.tolist()
+
+    def table(self, row: Sequence[float]) -> list[list[float]]:
+        """Every rank's row. It waits for them all."""
+        if self.layout.ranks == 1:
+            return [list(row)]
+        with self.clock.span("communication"):
+            rows = torch.zeros(self.layout.ranks, len(row), dtype=torch.float64)
+            rows[self.rank] = torch.tensor(row, dtype=torch.float64)
+            rows = rows.to(self.device)
+            dist.all_reduce(rows)
+            return rows.tolist()
 
     def gather(self, value: float) -> list[float]:
         return self.sum([value if rank == self.rank else 0 for rank in range(self.layout.ranks)])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -65,7 +66,7 @@ class ShardedModel:
         self.shards: list[Shard] = []
         for index in range(mesh.pipeline_rank, layout.stages, layout.pipeline):
             stage = architecture.build(layers[index], attention)
-            apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence)
+            apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence, mesh.clock)
             if run.train.recompute:
                 _recompute_blocks(stage)
             if layout.data > 1 or dtype != torch.float32:  # FSDP2 also keeps the master weights
@@ -109,22 +110,28 @@ class ShardedModel:
 
         Returns this rank's share of that sum, unscaled.
         """
-        for shard in self.shards:
-            shard.parameter.grad = None
-        scale *= self.mesh.layout.data  # FSDP2 averages over the ranks
-        loss = self._own_share(self._runner.run(batches, scale)) / scale
-        if self.mesh.layout.sequence and self.mesh.layout.tensor > 1:
-            self._sum_copied_gradients()
-        if self.mesh.pipeline_ends is not None:
-            self._sum_tied_gradients()
-        if self.mesh.layout.pipeline > 1:
-            self._sum_shared_gradients()
+        layout, clock = self.mesh.layout, self.mesh.clock
+        with clock.span("optimizer"):
+            for shard in self.shards:
+                shard.parameter.grad = None
+        scale *= layout.data  # FSDP2 averages over the ranks
+        with clock.span("compute"):
+            loss = self._own_share(self._runner.run(batches, scale)) / scale
+        if layout.sequence and layout.tensor > 1:
+            with clock.span("communication"):
+                self._sum_copied_gradients()
+        if layout.pipeline > 1:
+            with clock.span("communication"):
+                if self.mesh.pipeline_ends is not None:
+                    self._sum_tied_gradients()
+                self._sum_shared_gradients()
         return loss
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[MicroBatch]) -> Tensor:
         """This rank's share of the summed loss of all ranks' batches."""
-        loss = self._own_share(self._runner.run(batches, 1.0))
+        with self.mesh.clock.span("compute"):
+            loss = self._own_share(self._runner.run(batches, 1.0))
         for stage in self.stages.values():
             for module in stage.modules():
                 if isinstance(module, FSDPModule):
@@ -185,3 +192,19 @@ def _apply_fsdp(stage: Stage, mesh: Mesh, dtype: torch.dtype) -> None:
         )
     # What is left is needed again as soon as the backward pass begins.
     fully_shard(stage, mesh=mesh.data, mp_policy=policy, reshard_after_forward=False)
+    if mesh.layout.data > 1:
+        for module in (*stage.blocks.values(), stage):
+            state = fully_shard.state(module)  # type: ignore[attr-defined]
+            # PyTorch 2.10 has one group of parameters for a module, and later ones a list.
+            for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+                if group is not None:
+                    _time_fsdp(group, mesh)
+
+
+def _time_fsdp(group: Any, mesh: Mesh) -> None:
+    """FSDP2 has no public hook at the places where the compute stream waits for its collectives."""
+    clock = mesh.clock
+    for gather in ("unshard", "wait_for_unshard") if mesh.data_shards > 1 else ():
+        clock.time_method(group, gather, "communication", lambda: not group.is_unsharded)
+    clock.time_method(group, "post_backward", "communication", lambda: group.reduce_grads)
+    clock.time_method(group, "finalize_backward", "communication")

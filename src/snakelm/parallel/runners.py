@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
@@ -62,6 +63,7 @@ class Pipeline:
         tokens: Tensor,  # examples, for their shape and type
         hidden: Tensor,
     ) -> None:
+        self.mesh = mesh
         self.is_first = any(stage.is_first for stage in stages.values())
         self.is_last = any(stage.is_last for stage in stages.values())
         self.waiting: dict[nn.Module, deque[dict[str, Any]]] = {}
@@ -85,6 +87,8 @@ class Pipeline:
                     group=mesh.pipeline.get_group(),
                 )
             )
+            for work in ("forward_one_chunk", "backward_one_chunk"):
+                mesh.clock.time_method(wrapped[-1], work, "compute")
 
         # The last stage returns the loss itself, and its scale already covers the whole batch.
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
@@ -108,5 +112,9 @@ class Pipeline:
         inputs = [torch.cat([batch.tokens for batch in batches])] if self.is_first else []
         unused_target = torch.empty(len(batches)) if self.is_last else None
         run = self.schedule.step if torch.is_grad_enabled() else self.schedule.eval
-        run(*inputs, target=unused_target, return_outputs=False)
+        with self.mesh.clock.span("pipeline_idle"):  # but for the stages' own spans
+            run(*inputs, target=unused_target, return_outputs=False)
+            # Late stages finish first. Their wait would otherwise pass for communication.
+            drained = torch.zeros(1, device=self.mesh.device)
+            dist.all_reduce(drained, group=self.mesh.pipeline.get_group())
         return self.losses

@@ -17,6 +17,7 @@ from snakelm.errors import UserError
 from snakelm.kernels.cross_entropy import linear_cross_entropy
 from snakelm.models import Architecture
 from snakelm.models.layers import Dropout, Embedding, Linear, Stage
+from snakelm.parallel.clock import StepClock
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class _Region:
 
     mesh: DeviceMesh
     sequence: bool  # outside, each rank has a part of the sequence instead of a copy
+    clock: StepClock
 
     @property
     def _outside(self) -> list[Placement]:
@@ -33,15 +35,21 @@ class _Region:
     def enter(self, x: Tensor) -> Tensor:
         if not (self.sequence or x.requires_grad):
             return x
-        whole = DTensor.from_local(x, self.mesh, self._outside).redistribute(None, [Replicate()])
-        return whole.to_local(grad_placements=[Partial()])
+        with self.clock.span("communication"):
+            own = DTensor.from_local(x, self.mesh, self._outside)
+            whole = own.redistribute(None, [Replicate()]).to_local(grad_placements=[Partial()])
+        self.clock.time_backward(own, whole, "communication")
+        return whole
 
     def leave(self, partial: Tensor) -> Tensor:
-        if not (self.sequence or partial.requires_grad):  # decoding cannot afford DTensor
-            dist.all_reduce(partial, group=self.mesh.get_group())
-            return partial
-        summed = DTensor.from_local(partial, self.mesh, [Partial()])
-        return summed.redistribute(None, self._outside).to_local()
+        with self.clock.span("communication"):
+            if not (self.sequence or partial.requires_grad):  # decoding cannot afford DTensor
+                dist.all_reduce(partial, group=self.mesh.get_group())
+                return partial
+            own = DTensor.from_local(partial, self.mesh, [Partial()])
+            summed = own.redistribute(None, self._outside).to_local()
+        self.clock.time_backward(own, summed, "communication")
+        return summed
 
 
 class _ColumnLinear(Linear):
@@ -90,13 +98,17 @@ class _SplitEmbedding(Embedding):
 
 
 def apply_tensor_parallel(
-    stage: Stage, architecture: Architecture, mesh: DeviceMesh, sequence: bool = False
+    stage: Stage,
+    architecture: Architecture,
+    mesh: DeviceMesh,
+    sequence: bool = False,
+    clock: StepClock | None = None,
 ) -> None:
     """Replace each split layer of a stage on the meta device by this rank's share of it."""
     ranks, rank = mesh.size(), mesh.get_local_rank()
     if ranks == 1:
         return
-    region = _Region(mesh, sequence)
+    region = _Region(mesh, sequence, clock or StepClock())
     for name, module in list(stage.named_modules()):
         # Ranks must share a mask where they hold copies, and must not where they hold parts.
         if isinstance(module, Dropout) and (module.per_head or sequence):

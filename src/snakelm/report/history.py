@@ -3,12 +3,17 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean, median, quantiles
 from typing import NamedTuple
 
+from snakelm.config import ParallelConfig
 from snakelm.perf.mfu import Hardware
+from snakelm.report.measured import AttemptTime, Memory, Ranks
 from snakelm.tracking.events import Event
 from snakelm.tracking.tail import EventTail
 
+FEWEST_STEPS_FOR_SPREAD = 8
+_AXES = ("data", "tensor", "pipeline", "zero", "schedule", "interleave")
 _SPEED_OPTIONS = ("attention", "train.recompute", "parallel.sequence", "parallel.schedule")
 
 
@@ -22,6 +27,7 @@ class Setup:
     global_batch_size: int
     micro_batch_size: int
     options: tuple[object, ...] = ()  # the values of _SPEED_OPTIONS
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
 
 
 class Step(NamedTuple):
@@ -30,6 +36,12 @@ class Step(NamedTuple):
     compute_seconds: float
     warmup: bool
     setup: Setup
+    parts: dict[str, float] | None = None  # None in the events of releases that had none
+    padding_share: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.data_seconds + self.compute_seconds
 
 
 @dataclass(frozen=True)
@@ -49,18 +61,61 @@ class History:
     val_losses: dict[int, float] = field(default_factory=dict)
     pause_seconds: dict[Setup, float] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    scores: dict[int, dict[str, float]] = field(default_factory=dict)
+    checkpoint_seconds: dict[Setup, float] = field(default_factory=dict)  # part of the pauses
+    probe_seconds: dict[Setup, float] = field(default_factory=dict)
+    memories: dict[Setup, Memory] = field(default_factory=dict)
+    ranks: dict[Setup, Ranks] = field(default_factory=dict)
+    traces: list[str] = field(default_factory=list)
+    attempts: list[AttemptTime] = field(default_factory=list)
+
+    @property
+    def setup(self) -> Setup | None:
+        """That ran the last step. A later attempt that ran none changes nothing."""
+        return self.steps[max(self.steps)].setup if self.steps else None
+
+    @property
+    def e2e_time(self) -> float | None:
+        """Without the time between attempts, or that of work which had to be done again."""
+        return sum(attempt.seconds for attempt in self.attempts) or None
+
+    def memory(self) -> Memory | None:
+        return self.memories.get(self.setup) if self.setup else None
+
+    def timed_steps(self) -> list[Step]:
+        """The last set-up's steps without the warm-up, unless that is all there is."""
+        alike = self._alike()
+        return [step for step in alike if not step.warmup] or alike
+
+    def _alike(self) -> list[Step]:
+        setup = self.setup
+        return [step for step in self.steps.values() if step.setup == setup]
+
+    def per_step(self, pauses: dict[Setup, float]) -> float:
+        """Warm-up steps bear their share of the pauses, although they are not timed."""
+        return pauses.get(self.setup, 0.0) / len(self._alike()) if self.setup else 0.0
+
+    def step_parts(self) -> dict[str, float] | None:
+        split = [step.parts for step in self.timed_steps() if step.parts]
+        if not split:
+            return None
+        means = {part: fmean([parts[part] for parts in split]) for part in split[-1]}
+        return means | {"checkpoint": self.per_step(self.checkpoint_seconds)}
+
+    def step_spread(self) -> float | None:
+        seconds = [step.seconds for step in self.timed_steps()]
+        if len(seconds) < FEWEST_STEPS_FOR_SPREAD:
+            return None
+        deciles = quantiles(seconds, n=10, method="inclusive")
+        return (deciles[-1] - deciles[0]) / median(seconds)
 
     def throughput(self) -> Throughput | None:
-        """Of the set-up that ran the last step. A later attempt that ran none changes nothing."""
-        if not self.steps:
+        setup, timed = self.setup, self.timed_steps()
+        if setup is None:
             return None
-        setup = self.steps[max(self.steps)].setup
-        alike = [step for step in self.steps.values() if step.setup == setup]
-        timed = [step for step in alike if not step.warmup] or alike
         compute = sum(step.compute_seconds for step in timed) / len(timed)
         data = sum(step.data_seconds for step in timed) / len(timed)
-        # Warm-up steps bear their share of the pauses, although they are not timed.
-        pauses = self.pause_seconds.get(setup, 0.0) / len(alike)
+        pauses = self.per_step(self.pause_seconds)
         samples = setup.global_batch_size
         return Throughput(
             setup,
@@ -73,22 +128,70 @@ class History:
 
 def read_history(path: Path) -> History:
     history = History()
-    setup = None
+    reader = None
     for event in EventTail(path).read():
         kind = event["event"]
         if kind == "start":
             setup = _setup(event)
+            reader = _AttemptReader(history, setup) if setup else None
+            history.attempts.append(AttemptTime(event["time"]))
         elif kind == "notice" and event["message"] not in history.notices:
             history.notices.append(event["message"])
-        elif kind == "step" and setup:
-            seconds = event["data_seconds"], event["compute_seconds"]
-            warmup = event.get("warmup", False)
-            history.steps[event["step"]] = Step(_number(event["loss"]), *seconds, warmup, setup)
-        elif kind in ("validation", "checkpoint") and setup:
-            history.pause_seconds[setup] = history.pause_seconds.get(setup, 0.0) + event["seconds"]
-            if kind == "validation":
-                history.val_losses[event["after_step"]] = _number(event["val_loss"])
+        elif reader:
+            history.attempts[-1].note(event)
+            reader.read(event)
     return history
+
+
+@dataclass
+class _AttemptReader:
+    history: History
+    setup: Setup
+    ranks: Ranks | None = None
+
+    def read(self, event: Event) -> None:
+        history, setup, kind = self.history, self.setup, event["event"]
+        if kind == "step":
+            self._read_step(event)
+        elif kind == "validation":
+            history.val_losses[event["after_step"]] = _number(event["val_loss"])
+            if event.get("scores"):
+                history.scores[event["after_step"]] = event["scores"]
+            if event["after_step"]:  # FlagPerf counts the one before training only in e2e_time
+                self._add(history.pause_seconds, event["seconds"])
+        elif kind == "checkpoint":
+            self._add(history.pause_seconds, event["seconds"])
+            self._add(history.checkpoint_seconds, event["seconds"])
+        elif kind == "basis":
+            self.ranks = Ranks(event)
+        elif kind == "probe":
+            history.probe_seconds[setup] = event["forward_seconds"]
+        elif kind == "trace":
+            history.traces += [path for path in event["paths"] if path not in history.traces]
+        elif kind == "memory" and self.ranks:
+            memory = self.ranks.fullest(event, shares_host=bool(setup.hardware.cpu_hosts))
+            history.memories[setup] = max(memory, history.memories.get(setup, memory))
+
+    def _read_step(self, event: Event) -> None:
+        history, setup = self.history, self.setup
+        untimed = event.get("warmup", False) or event.get("traced", False)
+        history.steps[event["step"]] = Step(
+            _number(event["loss"]),
+            event["data_seconds"],
+            event["compute_seconds"],
+            untimed,
+            setup,
+            event.get("parts"),
+            event.get("padding_share", 0.0),
+        )
+        if self.ranks:
+            history.ranks.setdefault(setup, self.ranks)
+            if not untimed:
+                self.ranks.busy.append(event["rank_seconds"])
+                history.ranks[setup] = self.ranks
+
+    def _add(self, totals: dict[Setup, float], seconds: float) -> None:
+        totals[self.setup] = totals.get(self.setup, 0.0) + seconds
 
 
 def _setup(start: Event) -> Setup | None:
@@ -99,7 +202,9 @@ def _setup(start: Event) -> Setup | None:
     hardware = Hardware(tags["device_name"], tags["precision"], tags["ranks"], cpu_hosts)
     batches = tags["global_batch_size"], tags["micro_batch_size"]
     options = tuple(tags.get(key) for key in _SPEED_OPTIONS)
-    return Setup(hardware, tags["layout"], tags["hosts"], *batches, options)
+    axes = {key: tags[f"parallel.{key}"] for key in _AXES if f"parallel.{key}" in tags}
+    parallel = ParallelConfig(**{"data": tags["ranks"]} | axes)
+    return Setup(hardware, tags["layout"], tags["hosts"], *batches, options, parallel)
 
 
 def _number(value: float | None) -> float:

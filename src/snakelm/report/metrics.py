@@ -1,34 +1,44 @@
 """metrics.json: a run's figures, for programs. docs/report.md describes the keys."""
 
 from datetime import datetime, timezone
+from statistics import fmean
 
 from snakelm import __version__
 from snakelm.perf.mfu import Peak, basis_problem, find_peak, utilisation
-from snakelm.report.history import Throughput
+from snakelm.report.answers import answer_questions
+from snakelm.report.evidence import Evidence
+from snakelm.report.findings import find_all
+from snakelm.report.history import History, Throughput
 from snakelm.report.results import Results
 from snakelm.report.schema import DeviceMetrics as DeviceMetrics
 from snakelm.report.schema import InferenceMetrics as InferenceMetrics
+from snakelm.report.schema import MemoryMetrics, ProbeMetrics, StepParts
 from snakelm.report.schema import Metrics as Metrics
 from snakelm.report.schema import ModelMetrics as ModelMetrics
 from snakelm.report.schema import TrainMetrics as TrainMetrics
-from snakelm.tracking.records import Generated, Trained
+from snakelm.tracking.records import GemmProfile, Generated, Trained
+
+_OUTCOME = {"steps", "final_loss", "val_loss", "unigram_val_loss", "scores", "reached_target"}
 
 
 def compute_metrics(results: Results) -> Metrics:
-    trained = results.trained
-    sizes = trained or results.architecture
-    speed = results.history.throughput()
+    trained, history = results.trained, results.history
+    speed = history.throughput()
     peak = find_peak(speed.setup.hardware, results.profile) if speed else None
+    model = _model(results)
+    device = _device(speed, peak, results.profile) if speed else None
+    train = _train(trained, history, model, speed, peak) if trained else None
+    evidence = Evidence(results.run, history, model, device, train) if device and train else None
+    findings = find_all(evidence) if evidence else []
     return Metrics(
         run=results.name,
-        model=ModelMetrics(
-            family=results.run.model.family,
-            parameters=sizes.parameters if sizes else None,
-            flops_per_sample=sizes.flops_per_sample if sizes else None,
-        ),
-        device=_device(speed, peak) if speed else None,
-        train=_train(trained, speed, peak, results.run.model.seq_length) if trained else None,
+        model=model,
+        device=device,
+        train=train,
         inference=_inference(results.generated) if results.generated else None,
+        findings=findings,
+        answers=answer_questions(evidence, findings, results.sweep) if train else [],
+        sweep=results.sweep,
         step_seconds=results.step_seconds,
         provenance={
             **(trained.provenance if trained else {}),
@@ -38,8 +48,35 @@ def compute_metrics(results: Results) -> Metrics:
     )
 
 
-def _device(speed: Throughput, peak: Peak | None) -> DeviceMetrics:
-    hardware = speed.setup.hardware
+def _model(results: Results) -> ModelMetrics:
+    sizes, config, history = (
+        results.trained or results.architecture,
+        results.run.model,
+        results.history,
+    )
+    ranks = history.ranks.get(history.setup) if history.setup else None
+    counts = {"tokens_per_sample": config.seq_length + (config.target_length or 0)}
+    if ranks:
+        counts |= {k: v for k, v in ranks.basis.items() if k in ModelMetrics.model_fields}
+    elif results.architecture:
+        for name in ("flops_per_sample_causal", "flops_per_sample_6n", "tokens_per_sample"):
+            counts[name] = getattr(results.architecture, name)
+    return ModelMetrics.model_validate(
+        {
+            "family": config.family,
+            "parameters": sizes.parameters if sizes else None,
+            "flops_per_sample": sizes.flops_per_sample if sizes else None,
+            **counts,
+        }
+    )
+
+
+def _device(speed: Throughput, peak: Peak | None, profile: GemmProfile | None) -> DeviceMetrics:
+    hardware, ceiling = speed.setup.hardware, None
+    if profile and profile.device_name == hardware.device_name:
+        ceiling = profile.ceiling_flops.get(hardware.precision)
+    if ceiling and hardware.cpu_hosts:
+        ceiling *= hardware.cpu_hosts / hardware.ranks
     return DeviceMetrics(
         name=hardware.device_name,
         count=hardware.ranks,
@@ -47,31 +84,69 @@ def _device(speed: Throughput, peak: Peak | None) -> DeviceMetrics:
         peak_flops=peak.flops_per_rank if peak else None,
         peak_source=peak.source if peak else None,
         peak_measured=peak.measured if peak else None,
+        ceiling_flops=ceiling,
+        hosts=speed.setup.hosts,
     )
 
 
 def _train(
-    trained: Trained, speed: Throughput | None, peak: Peak | None, seq_length: int
+    trained: Trained,
+    history: History,
+    model: ModelMetrics,
+    speed: Throughput | None,
+    peak: Peak | None,
 ) -> TrainMetrics:
-    outcome = trained.model_dump(include={"steps", "final_loss", "val_loss", "unigram_val_loss"})
+    outcome = trained.model_dump(include=_OUTCOME)
     if speed is None:
         return TrainMetrics(**outcome)
-    hardware = speed.setup.hardware
-    mfu = (
-        utilisation(trained.flops_per_sample, speed.p_core, hardware.ranks, peak) if peak else None
+    setup, hardware = speed.setup, speed.setup.hardware
+
+    def share_of_peak(flops: int | None, rate: float = speed.p_core) -> float | None:
+        return utilisation(flops, rate, hardware.ranks, peak) if flops and peak else None
+
+    mfu, parts, ranks = (
+        share_of_peak(model.flops_per_sample),
+        history.step_parts(),
+        history.ranks.get(setup),
     )
+    probe = None
+    if forward := history.probe_seconds.get(setup):
+        rate = setup.micro_batch_size * setup.parallel.data / (3 * forward)
+        probe_mfu = share_of_peak(model.flops_per_sample, rate)
+        probe = ProbeMetrics(forward_seconds=forward, samples_per_second=rate, mfu=probe_mfu)
+    saving = history.per_step(history.checkpoint_seconds)
     return TrainMetrics(
         **outcome,
-        layout=speed.setup.layout,
-        global_batch_size=speed.setup.global_batch_size,
+        layout=setup.layout,
+        global_batch_size=setup.global_batch_size,
+        micro_batch_size=setup.micro_batch_size,
         timed_steps=speed.timed_steps,
+        e2e_time=history.e2e_time,
         p_whole=speed.p_whole,
         p_train=speed.p_train,
         p_core=speed.p_core,
-        tokens_per_second=speed.p_core * seq_length,
+        tokens_per_second=speed.p_core * (model.tokens_per_sample or 0),
         mfu=mfu,
         mfu_problem=basis_problem(hardware, mfu),
+        hfu=share_of_peak(model.hardware_flops_per_sample),
+        mfu_causal=share_of_peak(model.flops_per_sample_causal),
+        mfu_6n=share_of_peak(model.flops_per_sample_6n),
+        padding_share=fmean([s.padding_share for s in history.steps.values()]) if parts else None,
+        step_seconds=setup.global_batch_size / speed.p_train + saving,
+        step_spread=history.step_spread(),
+        step_parts=StepParts(**parts) if parts else None,
+        rank_seconds=ranks.seconds() if ranks and ranks.busy else None,
+        probe=probe,
+        memory=_memory(history, on_cpu=bool(hardware.cpu_hosts)),
+        traces=history.traces,
     )
+
+
+def _memory(history: History, on_cpu: bool) -> MemoryMetrics | None:
+    if not (memory := history.memory()):
+        return None
+    share = memory.peak_bytes / memory.total_bytes
+    return MemoryMetrics(basis="host" if on_cpu else "device", share=share, **memory._asdict())
 
 
 def _inference(generated: Generated) -> InferenceMetrics:

@@ -9,6 +9,7 @@ from snakelm.config.paths import STEPS
 from snakelm.data.sources import without_secrets
 from snakelm.models import Architecture, architecture_of
 from snakelm.report.history import History, read_history
+from snakelm.report.sweep import SweepMetrics, read_sweep
 from snakelm.tracking.records import GemmProfile, Generated, R, Trained
 from snakelm.tracking.tail import StepOutline
 
@@ -25,11 +26,15 @@ class Results:
     profile: GemmProfile | None
     generated: Generated | None
     step_seconds: dict[str, float]
+    sweep: SweepMetrics | None = None
 
 
 def read_results(run: RunConfig, folder: RunFolder) -> Results:
     if run.data and run.data.source:  # reports get passed around
         run = run.replace(data={"source": without_secrets(run.data.source)})
+    if run.data and (pairs := run.data.pairs) and pairs.validation:
+        hidden = {"validation": without_secrets(pairs.validation)}
+        run = run.replace(data={"pairs": pairs.model_dump() | hidden})
     return Results(
         name=folder.name,
         run=run,
@@ -41,6 +46,7 @@ def read_results(run: RunConfig, folder: RunFolder) -> Results:
         profile=_read_if_there(GemmProfile, folder.gemm_profile),
         generated=_read_if_there(Generated, folder.generation),
         step_seconds=_step_seconds(folder),
+        sweep=read_sweep(folder, run),
     )
 
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from snakelm.config import Precision
 from snakelm.perf.mfu import FLOP_RULE
+from snakelm.report.sweep import SweepMetrics
 
 FindingKind = Literal[
     "wrong_peak",
@@ -152,6 +153,6 @@ class Metrics(BaseModel):
     inference: InferenceMetrics | None
     findings: list[Finding] = []  # the gravest first
     answers: list[Answer] = []  # all six, or none if the run has not trained
-    sweep: Any = None
+    sweep: SweepMetrics | None = None
     step_seconds: dict[str, float]
     provenance: dict[str, Any]

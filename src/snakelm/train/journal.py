@@ -30,10 +30,20 @@ class Journal:
     ) -> None:
         self._log, self._steps, self._batch_size, self._monitor = log, steps, batch_size, monitor
         self._recent_seconds: deque[float] = deque(maxlen=20)
-        self._printed_at = -float("inf")
+        self._printed_at, self._opened_at = -float("inf"), time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """Since the attempt's `start` event."""
+        return time.monotonic() - self._opened_at
 
     def step(
-        self, step: int, result: StepResult, data_seconds: float, compute_seconds: float
+        self,
+        step: int,
+        result: StepResult,
+        data_seconds: float,
+        compute_seconds: float,
+        **measured: Any,
     ) -> None:
         if self._log is None:
             return
@@ -50,6 +60,7 @@ class Journal:
             warmup=len(self._recent_seconds) < WARMUP_STEPS,
             **({"loss_scale": result.loss_scale} if result.loss_scale else {}),
             **({"skipped": True} if result.skipped else {}),
+            **measured,
         )
         if self._monitor and (usage := self._monitor.take()):
             self._log.emit("devices", after_step=step, **usage)

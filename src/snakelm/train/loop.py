@@ -20,15 +20,19 @@ from snakelm.errors import UserError
 from snakelm.files import write_text
 from snakelm.launch.stop import catch_stop_signals, stop_requested
 from snakelm.models.weights import InitialWeights, WeightSource
-from snakelm.parallel.device import device_name, device_type, synchronize
+from snakelm.parallel.device import device_name, device_type
 from snakelm.parallel.mesh import Mesh, open_mesh
+from snakelm.parallel.runners import MicroBatch
 from snakelm.train.job import FIXED_KEYS, Job, has_finished
-from snakelm.train.journal import Journal, open_journal
+from snakelm.train.journal import WARMUP_STEPS, Journal, open_journal
 from snakelm.train.lock import folder_in_use, try_lock
+from snakelm.train.meter import Lap, Meter, summarise_laps
+from snakelm.train.probe import probe_model
 from snakelm.train.resume import find_checkpoint
-from snakelm.train.samples import Corpus
+from snakelm.train.samples import open_corpus
 from snakelm.train.schedule import decay_steps, learning_rate
 from snakelm.train.starting import find_starting_weights
+from snakelm.train.tracing import Tracer
 from snakelm.train.trainer import Trainer
 from snakelm.train.validation import Validator
 from snakelm.train.watchdog import Watchdog, guard
@@ -126,8 +130,11 @@ class _Loop:
     def __init__(self, job: Job, trainer: Trainer, journal: Journal, watchdog: Watchdog) -> None:
         self.job, self.trainer, self.journal, self.watchdog = job, trainer, journal, watchdog
         self.train, self.state, self.mesh = job.run.train, trainer.state, trainer.mesh
-        self.corpus = Corpus(job)
+        self.corpus = open_corpus(job)
         self.read = partial(self.corpus.read, self.corpus.training(self.state.segments))
+        self.meter, self.tracer = Meter(trainer), Tracer(job.run.measure, job.folder, self.mesh)
+        self.batches: list[MicroBatch] = []  # the latest step's
+        self.warm_after = self.state.step + WARMUP_STEPS
         self.validator = Validator(job, trainer, self.corpus, journal, watchdog)
         self.saver = Saver(
             job.folder.checkpoints, job.architecture.config, job.tokenizer, self.mesh.store
@@ -137,28 +144,44 @@ class _Loop:
     def run(self) -> bool:
         state, train = self.state, self.train
         self.announce()
+        setup_seconds = time.time() - self.job.started - self.journal.seconds
+        self.journal.emit("basis", setup_seconds=setup_seconds, **self.meter.basis())
         self.mesh.barrier()  # all have loaded
-        self.validator.begin()
+        if not self.job.timing_only:
+            self.validator.begin()
         stop = False
         while not (stop or has_finished(state, train)):
-            stop, save_is_due = self.vote(self.step())
-            if state.step == train.steps or (state.step % train.eval_every == 0 and not stop):
-                self.validator.validate()
-            is_last = has_finished(state, train)
-            if state.bad_steps >= train.divergence_steps or (is_last and self.ended_badly()):
-                self.give_up()
-            if is_last or stop or (save_is_due and not state.bad_steps):
-                self.save(is_last, wait=is_last or stop)
-        self.mesh.barrier()
+            stop, save_is_due = self.step()
+            self.measure(stop)
+            if not self.job.timing_only:
+                self.judge_and_save(stop, save_is_due)
+        self.meter.pause()
+        if self.tracer.steps:  # the run met its target
+            self.end_trace()
+        self.journal.emit("memory", **self.meter.memory())
 
         finished = has_finished(state, train)
         if not finished:
-            self.journal.say(f"Saved step {state.step} and stopped. Run again to go on.")
+            stopped = (
+                "Stopped." if self.job.timing_only else f"Saved step {state.step} and stopped."
+            )
+            self.journal.say(f"{stopped} Run again to go on.")
         elif skipped := state.step - state.updates:
             self.journal.notice(f"{skipped} of {state.step} steps overflowed and were skipped.")
         status = "finished" if finished else "stopped"
         self.journal.conclude(status, steps=state.step, loss=state.loss, val_loss=state.val_loss)
         return finished
+
+    def judge_and_save(self, stop: bool, save_is_due: bool) -> None:
+        state, train = self.state, self.train
+        if self.validator.is_due(stop):
+            self.meter.pause()
+            self.validator.validate()
+        is_last = has_finished(state, train)
+        if state.bad_steps >= train.divergence_steps or (is_last and self.ended_badly()):
+            self.give_up()
+        if is_last or stop or (save_is_due and not state.bad_steps):
+            self.save(is_last, wait=is_last or stop)
 
     def announce(self) -> None:
         arithmetic, step = self.trainer.arithmetic, self.state.step
@@ -167,37 +190,69 @@ class _Loop:
             f"{device_name(self.mesh.device)}: {self.mesh.layout}, {arithmetic.precision}, "
             f"{arithmetic.attention} attention." + (f" Resuming after step {step}." if step else "")
         )
+        if self.job.run.measure.trace_steps and self.tracer.absent_ranks:
+            self.journal.notice(
+                f"No trace of rank {', '.join(map(str, self.tracer.absent_ranks))}: keep "
+                f"measure.trace_ranks below {self.mesh.layout.ranks}, the number of ranks."
+            )
 
-    def step(self) -> float:
+    def step(self) -> tuple[bool, bool]:
+        """Returns whether any rank wants to stop, and whether any wants to save."""
         self.watchdog.tick()
         self.saver.check()
-        started = time.perf_counter()
-        batches = self.trainer.batches(self.read, self.state.consumed_samples)
-        loaded = time.perf_counter()
-        result = self.trainer.step(batches)
-        synchronize(self.mesh.device)
-        finished = time.perf_counter()
-        self.journal.step(self.state.step, result, loaded - started, finished - loaded)
-        return finished - started
+        if self.state.step == self.warm_after and self.job.run.measure.trace_steps:
+            self.meter.pause()
+            self.tracer.begin(self.state.step + 1)
+        self.meter.resume()
+        with self.mesh.clock.span("data"):
+            read = self.meter.counting_padding(self.read)
+            self.batches = self.trainer.batches(read, self.state.consumed_samples)
+        result = self.trainer.step(self.batches)
+        lap = self.meter.lap()
+
+        rows = self.mesh.table([*self.vote(lap.seconds), *lap.as_row()])
+        if self.mesh.rank == 0:
+            step, data = self.state.step, lap.parts["data"]
+            measured = summarise_laps([Lap.from_row(row[2:]) for row in rows])
+            measured |= {"traced": True} if step in self.tracer.steps else {}
+            self.journal.step(step, result, data, lap.seconds - data, **measured)
+        return any(row[0] for row in rows), any(row[1] for row in rows)
+
+    def measure(self, stop: bool) -> None:
+        """What is measured between steps."""
+        step, is_last = self.state.step, has_finished(self.state, self.train)
+        if self.tracer.steps and (stop or is_last or step == self.tracer.steps[-1]):
+            self.end_trace()
+        if self.probe_is_due() and not stop:
+            self.meter.pause()
+            seconds = probe_model(self.trainer, self.batches[0], self.watchdog.tick)
+            self.journal.emit("probe", forward_seconds=seconds)
+
+    def probe_is_due(self) -> bool:
+        last_warmup_step = min(self.warm_after, self.train.steps)
+        return self.job.run.measure.probe and self.state.step == last_warmup_step
+
+    def end_trace(self) -> None:
+        self.meter.pause()
+        self.watchdog.tick(io=True)
+        paths = self.tracer.end(self.state.step)
+        self.journal.emit("trace", paths=paths)
+        self.journal.say(f"Wrote {', '.join(paths)}. Perfetto and chrome://tracing open it.")
 
     def ended_badly(self) -> bool:
         losses = [self.state.loss, *([self.state.val_loss] if self.state.val_samples else [])]
         return any(loss is None or loss > self.trainer.diverged_loss for loss in losses)
 
     def vote(self, step_seconds: float) -> tuple[bool, bool]:
-        """Whether to stop, and whether to save. Signals and clocks differ, so any rank decides."""
+        """Whether this rank wants to stop, and to save. Signals and clocks differ among ranks."""
         train = self.train
-        out_of_time = time.time() + step_seconds + self.saver.seconds > self.job.deadline
-        minutes_unsaved = (time.monotonic() - self.saved_at) / 60
-        stop, save = self.mesh.sum(
-            [
-                stop_requested() or out_of_time,
-                minutes_unsaved > (train.save_every_minutes or math.inf),
-            ]
-        )
-        return bool(stop), bool(save) or self.state.step % train.save_every == 0
+        ahead = step_seconds * (1 + self.probe_is_due())  # the probe takes a step at most
+        out_of_time = time.time() + ahead + self.saver.seconds > self.job.deadline
+        overdue = (time.monotonic() - self.saved_at) / 60 > (train.save_every_minutes or math.inf)
+        return stop_requested() or out_of_time, overdue or self.state.step % train.save_every == 0
 
     def save(self, is_last: bool, wait: bool) -> None:
+        self.meter.pause()
         self.watchdog.tick(io=True)
         state, started = self.state, time.monotonic()
         # Only the next step's loss shows that an update did no harm.
@@ -207,6 +262,7 @@ class _Loop:
         self.watchdog.tick(io=True)
         if wait:
             self.saver.wait()
+        self.mesh.barrier()  # or the wait for a rank that saves slowly would count in the next step
         self.saved_at = time.monotonic()
         self.journal.emit("checkpoint", after_step=state.step, seconds=self.saved_at - started)
 

@@ -68,9 +68,15 @@ class Trainer:
 
     def step(self, batches: Sequence[MicroBatch]) -> StepResult:
         """All ranks get the same result, so all skip an overflow together."""
-        state, train = self.state, self.run.train
-        scale = state.loss_scale or 1.0
+        scale = self.state.loss_scale or 1.0
         loss = self.model.backward(batches, scale / self._tokens_per_step)
+        with self.mesh.clock.span("optimizer"):
+            return self._update(loss, batches, scale)
+
+    def _update(
+        self, loss: torch.Tensor, batches: Sequence[MicroBatch], scale: float
+    ) -> StepResult:
+        state, train = self.state, self.run.train
         summed_loss, targets, squared_norm = self.mesh.sum(
             [loss, self.model.own_targets(batches), self.optimizer.squared_norm()]
         )

@@ -1,0 +1,129 @@
+"""A finished training's figures, as the findings and the answers weigh them."""
+
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+from snakelm.config import RunConfig
+from snakelm.report.history import History, Setup
+from snakelm.report.schema import DeviceMetrics, ModelMetrics, TrainMetrics
+from snakelm.report.wording import figure, percent
+
+BAND = (0.2, 0.6)
+BAND_WORDS = "the 20% to 60% expected of a decoder on one machine"
+SLOW_RANK_FACTOR = 1.3  # over the ranks with the same work
+SLOW_STAGE_FACTOR = 2.0  # over other stages, whose work differs in kind
+SLOW_RANK_STEPS = 0.8  # the share of steps in which it must be that slow
+FEWEST_STEPS_FOR_RANKS = 4
+_LOOP_PARTS = {
+    "communication": "communication",
+    "pipeline_idle": "an idle pipeline",
+    "optimizer": "the optimiser",
+}
+
+
+class SlowRank(NamedTuple):
+    rank: int
+    host: str
+    seconds: float
+    usual_seconds: float
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{figure(1000 * seconds)} ms"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    run: RunConfig
+    history: History
+    model: ModelMetrics
+    device: DeviceMetrics
+    train: TrainMetrics
+
+    @property
+    def setup(self) -> Setup:
+        assert self.history.setup
+        return self.history.setup
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.setup.hardware.cpu_hosts)
+
+    @property
+    def is_below_band(self) -> bool:
+        return self.train.mfu is not None and self.train.mfu < BAND[0]
+
+    @property
+    def band_caveat(self) -> str:
+        """Why the band may not be the right measure of this run, as sentences to append."""
+        reasons = {
+            "This model is an encoder-decoder.": self.run.model.target_length is not None,
+            f"This run spans {self.device.hosts} machines.": self.device.hosts > 1,
+            "The peak is a measured ceiling, against which an MFU reads higher than against a "
+            "maker's figure.": bool(self.device.peak_measured),
+        }
+        return "".join(f" {reason}" for reason, applies in reasons.items() if applies)
+
+    def share(self, part: str) -> float:
+        """Of a step's time, checkpoints aside. It is 0 if that part was not measured."""
+        train = self.train
+        assert train.p_train and train.p_core
+        if train.step_parts is None:
+            return 1 - train.p_train / train.p_core if part == "data" else 0.0
+        return float(getattr(train.step_parts, part)) / self.step_seconds
+
+    @property
+    def step_seconds(self) -> float:
+        assert self.train.p_train
+        return self.setup.global_batch_size / self.train.p_train
+
+    def slow_ranks(self) -> list[SlowRank]:
+        """The slowest first. All ranks wait for them, so only their own work gives them away."""
+        ranks = self.history.ranks.get(self.setup)
+        if not ranks or len(ranks.busy) < FEWEST_STEPS_FOR_RANKS or self.device.count == 1:
+            return []
+        seconds, flops = ranks.seconds(), ranks.basis["stage_flops"]
+        width, found = len(seconds) // len(flops), []
+        for rank, own in enumerate(seconds):
+            if width > 1:
+                first, factor = rank - rank % width, SLOW_RANK_FACTOR
+                usual = median(seconds[r] for r in range(first, first + width) if r != rank)
+            else:  # a stage with more FLOPs than another may take that much longer
+                factor, others = SLOW_STAGE_FACTOR, [r for r in range(len(flops)) if r != rank]
+                usual = median(seconds[r] * max(1, flops[rank] / flops[r]) for r in others)
+            slow_steps = sum(step[rank] > factor * usual for step in ranks.busy)
+            if (
+                slow_steps >= SLOW_RANK_STEPS * len(ranks.busy)
+                and own - usual > self.step_seconds / 10
+            ):
+                found.append(SlowRank(rank, ranks.host(rank), own, usual))
+        return sorted(found, key=lambda slow: slow.usual_seconds / slow.seconds)
+
+    def cause(self) -> tuple[str, str] | None:
+        """What holds the MFU down, and the evidence. None without a probe."""
+        probe, mfu, rate = self.train.probe, self.train.mfu, self.train.p_core
+        if not (probe and probe.mfu and mfu and rate):
+            return None
+        culprit = "the model" if probe.mfu < BAND[0] else "the loop"
+        if culprit == "the model" and rate < probe.samples_per_second / 2:
+            culprit = "both the model and the loop"
+        return culprit, self.probe_words()
+
+    def probe_words(self) -> str:
+        probe, parts, rate = self.train.probe, self.train.step_parts, self.train.p_core
+        assert probe and parts and rate
+        worth = f", an MFU of {percent(probe.mfu)}" if probe.mfu else ""
+        words = (
+            f"The bare model takes {milliseconds(probe.forward_seconds)} for a micro-batch's "
+            f"forward pass. At three such passes it would train {figure(probe.samples_per_second)} "
+            f"samples/s{worth}. Training reached {figure(rate)}."
+        )
+        bare_seconds = self.setup.global_batch_size / probe.samples_per_second
+        costs = {name: self.share(part) for part, name in _LOOP_PARTS.items()}
+        beyond = "compute beyond those passes (backward, dropout, recomputation)"
+        costs[beyond] = (parts.compute - bare_seconds) / self.step_seconds
+        name, cost = max(costs.items(), key=lambda item: item[1])
+        if cost >= 0.05:
+            words += f" The loop's largest cost is {name}, at {percent(cost)} of a step."
+        return words

@@ -1,0 +1,294 @@
+"""What is wrong with a training's speed, and what to change. docs/measuring.md lists the rules."""
+
+import math
+from statistics import median
+from typing import get_args
+
+from snakelm.report.evidence import BAND, BAND_WORDS, Evidence, milliseconds
+from snakelm.report.schema import Finding, Severity
+from snakelm.report.wording import figure, memory, percent, scaled
+
+CEILING_OVER_PEAK = 1.1  # a boosted clock explains a few percent
+PEAK_OVER_CEILING = 3.0
+LOADER_SHARE = 0.1
+OPTIMIZER_SHARE = 0.3
+WAITING_SHARE = 0.2  # for communication, and for an idle pipeline
+CHECKPOINT_SHARE = 0.1
+PADDING_SHARE = 0.2
+MEMORY_SHARE = 0.5
+STEP_SPREAD = 0.3
+FEWEST_TOKENS = {"cpu": 128, "accelerator": 2048}  # in a micro-batch
+_MOST_RANKS_NAMED = 8
+
+
+def find_all(evidence: Evidence) -> list[Finding]:
+    """The gravest first."""
+    basis, straggler = _peak(evidence), _slow_rank(evidence)
+    findings = [
+        basis or _band(evidence),  # without a sound peak, the band means nothing
+        _slow_loader(evidence),
+        straggler,
+        _tiny_batch(evidence),
+        # Waiting for a slow rank looks like either of these.
+        *([] if straggler else [_pipeline_idle(evidence), _communication(evidence)]),
+        _unsteady_steps(evidence),
+        _slow_checkpoints(evidence),
+        _padding(evidence),
+        _memory_to_spare(evidence),
+    ]
+    return sorted(filter(None, findings), key=lambda f: get_args(Severity).index(f.severity))
+
+
+def _peak(evidence: Evidence) -> Finding | None:
+    device, mfu = evidence.device, evidence.train.mfu
+    subject = f"{device.precision} peak of {device.name}"
+    remedy = f"Set tflops.{device.precision} for this device in config/devices.yaml."
+    peak, ceiling = device.peak_flops, device.ceiling_flops
+    if peak is None or mfu is None:
+        return Finding(
+            kind="no_peak",
+            severity="warning",
+            title="There is no peak to measure against",
+            evidence=f"The {subject} is neither in the device table nor in the GEMM profile.",
+            remedy=remedy,
+        )
+    facts = f"The {subject} is taken as {scaled(peak, 'FLOP/s')}"
+    if ceiling and not device.peak_measured:
+        facts += f", and the GEMM profile measured {scaled(ceiling, 'FLOP/s')}"
+    severity: Severity = "error"
+    if mfu > 1:
+        title = f"An MFU of {percent(mfu)} is impossible: the peak is too low"
+        facts += f". Training itself did {scaled(mfu * peak, 'FLOP/s')} on each rank"
+        if device.peak_measured:
+            remedy += " Or delete the run's gemm/ folder, and profile again on an idle machine."
+    elif ceiling and ceiling > CEILING_OVER_PEAK * peak:
+        title = "The peak is too low, so the MFU is too high"
+    elif ceiling and peak > PEAK_OVER_CEILING * ceiling:
+        severity, title = "warning", "The peak looks too high, and the MFU too low"
+        remedy += (
+            " Makers often quote the figure with sparsity, or for other arithmetic. If the peak "
+            "is right, the device was throttled or shared while it was profiled."
+        )
+    else:
+        return None
+    return Finding(
+        kind="wrong_peak", severity=severity, title=title, evidence=f"{facts}.", remedy=remedy
+    )
+
+
+def _band(evidence: Evidence) -> Finding | None:
+    mfu, caveat = evidence.train.mfu, evidence.band_caveat
+    if mfu is None or BAND[0] <= mfu <= BAND[1]:
+        return None
+    if mfu > BAND[1]:
+        causal = evidence.train.mfu_causal
+        halved = f" With causal attention halved it is {percent(causal)}." if causal else ""
+        return Finding(
+            kind="outside_band",
+            severity="note",
+            title="The MFU is above the usual band",
+            evidence=f"{percent(mfu)} is above {BAND_WORDS}.{caveat}{halved}",
+            remedy="Check the peak in config/devices.yaml before quoting this figure.",
+        )
+    culprit, proof = evidence.cause() or ("", "The bare model was not timed.")
+    for_model = (
+        "Give the device larger matrix products (train.micro_batch_size, model.hidden_size, less "
+        "parallel.tensor), and use its fastest train.precision and fused train.attention."
+    )
+    for_loop = (
+        "Raise train.global_batch_size, which spreads the costs of a step. Turn train.recompute "
+        "off if memory allows. measure.trace_steps shows the rest."
+    )
+    remedies = {
+        "": "Train some more steps with measure.probe on, to tell the model from the loop.",
+        "the model": for_model,
+        "the loop": for_loop,
+    }
+    return Finding(
+        kind="outside_band",
+        severity="warning",
+        title="The MFU is low" + (f", because of {culprit}" if culprit else ""),
+        evidence=f"{percent(mfu)} is below {BAND_WORDS}.{caveat} {proof}",
+        remedy=remedies.get(culprit, f"{for_model} {for_loop}"),
+    )
+
+
+def _spent(evidence: Evidence, part: str) -> str:
+    share, step = evidence.share(part), evidence.step_seconds
+    return f"{milliseconds(share * step)} of a {milliseconds(step)} step ({percent(share)})"
+
+
+def _slow_loader(evidence: Evidence) -> Finding | None:
+    if evidence.share("data") < LOADER_SHARE:
+        return None
+    return Finding(
+        kind="slow_loader",
+        severity="warning",
+        title="Training waits for its data",
+        evidence=f"Fetching samples takes {_spent(evidence, 'data')}. The MFU leaves that time "
+        "out, and p_train has it.",
+        remedy="Keep the token files on a local or faster disk (data.prefix, or SNAKELM_DATA_DIR).",
+    )
+
+
+def _slow_rank(evidence: Evidence) -> Finding | None:
+    if not (slow := evidence.slow_ranks()):
+        return None
+    named = slow[:_MOST_RANKS_NAMED]
+    facts = "; ".join(
+        f"rank {each.rank} on {each.host} works {milliseconds(each.seconds)}, where others need "
+        f"{milliseconds(each.usual_seconds)}"
+        for each in named
+    )
+    hosts = ",".join(dict.fromkeys(each.host for each in named))
+    others = f", and so are {len(slow) - 1} more" if len(slow) > 1 else ""
+    return Finding(
+        kind="slow_rank",
+        severity="warning",
+        title=f"Rank {slow[0].rank} is slow{others}",
+        evidence=f"In a step, {facts}. All ranks wait for the slowest.",
+        remedy=f"Run `snakelm doctor` on {hosts}, and look for another job or a throttled device. "
+        "To avoid a node, list it under `exclude` in config/site.yaml.",
+    )
+
+
+def _tiny_batch(evidence: Evidence) -> Finding | None:
+    setup, length = evidence.setup, evidence.model.tokens_per_sample or 1
+    tokens = setup.micro_batch_size * length
+    fewest = FEWEST_TOKENS["cpu" if evidence.on_cpu else "accelerator"]
+    mfu = evidence.train.mfu
+    if tokens < fewest and not (mfu and BAND[0] <= mfu <= 1):
+        facts = (
+            f"A micro-batch holds {setup.micro_batch_size} x {length} = {tokens} tokens. Below "
+            f"about {fewest}, starting each operation costs as much as doing it."
+        )
+        size = 2 ** math.ceil(math.log2(2 * fewest / length))
+        remedy = f"Raise train.micro_batch_size to {size} or more, as far as memory allows"
+        if setup.global_batch_size % (size * setup.parallel.data):
+            remedy += f", and train.global_batch_size to a multiple of {size * setup.parallel.data}"
+    elif evidence.share("optimizer") > OPTIMIZER_SHARE:
+        facts = (
+            f"The optimiser, whose cost does not depend on the batch, takes "
+            f"{_spent(evidence, 'optimizer')}."
+        )
+        remedy = f"Raise train.global_batch_size from {setup.global_batch_size}"
+    else:
+        return None
+    return Finding(
+        kind="tiny_batch",
+        severity="warning",
+        title="The batch is too small to keep the device busy",
+        evidence=facts,
+        remedy=f"{remedy}.",
+    )
+
+
+def _pipeline_idle(evidence: Evidence) -> Finding | None:
+    if evidence.share("pipeline_idle") < WAITING_SHARE:
+        return None
+    setup, layout = evidence.setup, evidence.setup.parallel
+    batches = setup.global_batch_size // (setup.micro_batch_size * setup.parallel.data)
+    rounds = batches * layout.stages // layout.pipeline
+    least = (layout.pipeline - 1) / (rounds + layout.pipeline - 1)
+    interleave = ", or set parallel.schedule to interleaved" if layout.schedule == "1f1b" else ""
+    return Finding(
+        kind="pipeline_idle",
+        severity="warning",
+        title="Pipeline stages wait for each other",
+        evidence=f"A stage idles for {_spent(evidence, 'pipeline_idle')}. With {batches} "
+        f"micro-batches on {layout.pipeline} ranks, even equal stages idle {percent(least)}.",
+        remedy=f"Make {max(4 * layout.pipeline, 2 * batches)} or more micro-batches, through a "
+        "larger train.global_batch_size or a smaller train.micro_batch_size. Or lower "
+        f"parallel.pipeline{interleave}.",
+    )
+
+
+def _communication(evidence: Evidence) -> Finding | None:
+    if evidence.share("communication") < WAITING_SHARE:
+        return None
+    layout = evidence.setup.parallel
+    changes = {
+        "Lower parallel.tensor, which exchanges activations in every layer.": layout.tensor > 1,
+        "Set parallel.zero to 1, which exchanges once a step.": layout.zero > 1,
+        "Raise train.global_batch_size, for more work between exchanges of gradients.": (
+            layout.data * layout.pipeline > 1
+        ),
+        "`snakelm doctor` measures the links.": True,
+    }
+    return Finding(
+        kind="communication",
+        severity="warning",
+        title="Ranks spend much of a step communicating",
+        evidence=f"Communication that compute does not hide takes "
+        f"{_spent(evidence, 'communication')}, at {evidence.setup.layout}.",
+        remedy=" ".join(change for change, applies in changes.items() if applies),
+    )
+
+
+def _unsteady_steps(evidence: Evidence) -> Finding | None:
+    spread = evidence.train.step_spread
+    if spread is None or spread < STEP_SPREAD:
+        return None
+    seconds = sorted(step.seconds for step in evidence.history.timed_steps())
+    fast = seconds[len(seconds) // 10]
+    return Finding(
+        kind="unsteady_steps",
+        severity="warning",
+        title="Steps are unsteady, as on a shared machine",
+        evidence=f"Every step does the same work, but their times spread by {percent(spread)} "
+        f"around {milliseconds(median(seconds))}. At the pace of the fastest tenth, training "
+        f"would be {figure(evidence.step_seconds / fast)} times as fast.",
+        remedy="Measure again on a machine that runs nothing else: on a cluster, set "
+        "`exclusive` in config/site.yaml.",
+    )
+
+
+def _slow_checkpoints(evidence: Evidence) -> Finding | None:
+    """A run that saved only at its end has nothing to change."""
+    parts, train = evidence.train.step_parts, evidence.run.train
+    saved_midway = train.save_every < evidence.train.steps or train.save_every_minutes
+    if not (parts and saved_midway and evidence.share("checkpoint") > CHECKPOINT_SHARE):
+        return None
+    return Finding(
+        kind="slow_checkpoints",
+        severity="warning",
+        title="Checkpoints hold training up",
+        evidence=f"They add {milliseconds(parts.checkpoint)} to each step of "
+        f"{milliseconds(evidence.step_seconds)}.",
+        remedy=f"Raise train.save_every from {train.save_every}"
+        + (", and train.save_every_minutes." if train.save_every_minutes else "."),
+    )
+
+
+def _padding(evidence: Evidence) -> Finding | None:
+    share, mfu, model = evidence.train.padding_share, evidence.train.mfu, evidence.run.model
+    if share is None or share < PADDING_SHARE:
+        return None
+    useful = f" Counting real tokens alone, the MFU is {percent(mfu * (1 - share))}." if mfu else ""
+    return Finding(
+        kind="padding",
+        severity="warning",
+        title="Much of the work is on padding",
+        evidence=f"Padding takes {percent(share)} of the FLOPs, which the MFU counts.{useful}",
+        remedy=f"Lower model.seq_length ({model.seq_length}) or model.target_length "
+        f"({model.target_length}) towards the lengths of the texts, in a new run.",
+    )
+
+
+def _memory_to_spare(evidence: Evidence) -> Finding | None:
+    """A host's spare memory is no reason for a larger batch."""
+    used, setup = evidence.train.memory, evidence.setup
+    if used is None or evidence.on_cpu or used.share >= MEMORY_SHARE:
+        return None
+    # The weights do not grow with the batch, so twice the batch takes less than twice the memory.
+    remedy = f"Try train.micro_batch_size {2 * setup.micro_batch_size}"
+    if setup.global_batch_size % (2 * setup.micro_batch_size * setup.parallel.data):
+        remedy += f" with train.global_batch_size {2 * setup.global_batch_size}"
+    return Finding(
+        kind="memory_to_spare",
+        severity="warning" if evidence.is_below_band else "note",
+        title="Device memory is mostly unused",
+        evidence=f"The fullest device held {memory(used.peak_bytes)} of its "
+        f"{memory(used.total_bytes)} ({percent(used.share)}).",
+        remedy=remedy + (", or turn train.recompute off." if evidence.run.train.recompute else "."),
+    )
