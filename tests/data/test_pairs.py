@@ -14,8 +14,10 @@ from snakelm.data.pairs import PairOrder, held_out_prefix
 from snakelm.data.store import DataStore
 from snakelm.data.tokenizer import load_tokenizer
 from snakelm.errors import UserError
+from snakelm.models import architecture_of
 from snakelm.steps.preprocess import prepare
 from snakelm.tracking.events import read_events
+from snakelm.train.starting import complete_model
 
 MODEL = {"family": "t5", "layers": 1, "hidden_size": 8, "heads": 1}
 ROWS = [
@@ -90,6 +92,23 @@ def test_the_recipe_fetches_each_numbered_file_and_the_validation_set(
     folder = "/datasets/abisee/cnn_dailymail/resolve/main/3.0.0"
     assert [path for path, _ in site.requests] == [f"{folder}/{name}.parquet" for name in names]
     assert (result.texts(), result.texts(held_out=True)) == (3 * TEXTS, TEXTS)
+
+
+def test_t5s_own_tokenizer_gives_the_recipes_arrays(tmp_path):
+    from transformers import AutoTokenizer
+
+    article, highlights = "LONDON (CNN) -- It's a £20 café.  " * 200, "One line .\nAnd another ."
+    (tmp_path / "a").write_bytes(parquet([{"article": article, "highlights": highlights}]))
+    run = load_run(RECIPE, [f"data.source={tmp_path}/a", f"data.pairs={json.dumps(KEYS)}"])
+    result = Prepared(run, tmp_path)
+    model = complete_model(run, load_tokenizer(result.tokenizer))
+    example = architecture_of(model).pair_example(*PairOrder(TokenFile(result.prefix), range(1))[0])
+
+    oracle = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    source = oracle(f"summarize: {article}", max_length=1024, truncation=True).input_ids
+    target = oracle(highlights).input_ids
+    assert example["tokens"].tolist() == source
+    assert example["labels"].tolist() == target + [-100] * (128 - len(target))
 
 
 def test_a_paragraphs_opening_becomes_its_target(prepared):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -30,6 +30,29 @@ def _stack(examples: Sequence[Example]) -> Example:
     return {key: np.stack([example[key] for example in examples]) for key in examples[0]}
 
 
+class AnyCorpus(Protocol):
+    """`training` and `validation` each give an order, of the kind that the same `read` takes."""
+
+    @property
+    def can_validate(self) -> bool: ...
+
+    @property
+    def training_samples(self) -> int:
+        """In one epoch."""
+
+    @property
+    def validation_samples(self) -> int:
+        """How many `train.eval_batches` asks for."""
+
+    def training(self, segments: Sequence[int]) -> Any: ...
+
+    def validation(self, samples: int) -> Any: ...
+
+    def read(self, order: Any, positions: range) -> Example: ...
+
+    def unigram_loss(self, samples: int) -> float | None: ...
+
+
 class Corpus:
     """Documents, joined and cut into samples."""
 
@@ -45,12 +68,10 @@ class Corpus:
 
     @property
     def training_samples(self) -> int:
-        """In one epoch."""
         return self._samples_in(self._train)
 
     @property
     def validation_samples(self) -> int:
-        """How many `train.eval_batches` asks for."""
         train = self._job.run.train
         batches = train.eval_batches if self.can_validate else 0
         if batches == "all":
@@ -85,7 +106,7 @@ class Corpus:
 
 
 class PairCorpus:
-    """Sources with their targets, behind the same calls as a `Corpus`."""
+    """Sources with their targets, each cut and padded to a sample."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._architecture = job, cast(T5Architecture, job.architecture)
@@ -136,9 +157,6 @@ class PairCorpus:
         order, one = self.validation(samples), self._architecture.pair_example
         labels = np.stack([one(*order[position])["labels"] for position in range(samples)])
         return _unigram_loss(labels, self._tokens, range(2 * len(self._train)), self._architecture)
-
-
-AnyCorpus = Corpus | PairCorpus
 
 
 def open_corpus(job: Job) -> AnyCorpus:
