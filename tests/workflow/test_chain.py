@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import zipfile
 
 import pytest
 from helpers import refused
@@ -68,6 +69,20 @@ def test_mlflow_has_all_eight_steps_and_the_loss_curve(built):
 
 def test_a_second_call_does_nothing(built):
     assert "Nothing to be done" in built.snakemake(TARGET)
+
+
+def test_all_has_compared_the_runs(built):
+    assert "./mine/report.html" in (built.root / "results/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_snakemakes_report_holds_both_pages(built):
+    (built.root / "results/report.html").unlink()
+    assert rules(built.snakemake("--config", "runs=[mine]")) == {"comparison", "all"}
+    built.snakemake("--report", "all.zip", "--config", "runs=[mine]")
+    with zipfile.ZipFile(built.root / "all.zip") as archive:
+        names = [name.rpartition("/")[2] for name in archive.namelist() if "/data/raw/" in name]
+    assert sorted(names) == ["metrics.json", "metrics.parquet", "report.html", "report.html"]
 
 
 def test_a_fresh_copy_of_the_corpus_retrains_nothing(built):

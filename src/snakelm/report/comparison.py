@@ -67,13 +67,14 @@ def _write(folder: ResultsFolder, sources: _Sources) -> None:
             runs.append(Metrics.model_validate_json(content).model_copy(update={"run": name}))
         except ValidationError:
             unreadable.append(name)
-    ours, theirs = list(map(run_row, runs)), list(map(published_row, read_published()))
+    published = read_published()
+    ours, theirs = list(map(run_row, runs)), list(map(published_row, published))
     write_metrics(folder.metrics_table, ours + theirs)
     page = render(
         "comparison.html",
         runs=runs,
-        ours=ours,
         theirs=theirs,
+        citations=[entry.citation() for entry in published],
         groups=_by_model(ours + theirs),
         unreadable=unreadable,
         digest=sources.digest,
@@ -82,14 +83,10 @@ def _write(folder: ResultsFolder, sources: _Sources) -> None:
 
 
 def _by_model(rows: list[Row]) -> list[list[Row]]:
-    """The rows that trained. A published one stands with our runs of its recipe or its model."""
-    models = {row["run"]: _model(row) for row in rows if row["mode"] != "published"}
+    """The rows that trained. Sizes are rounded, since frameworks pad a vocabulary differently."""
     groups: dict[object, list[Row]] = {}
     for row in rows:
         if "train.p_train" in row or "train.p_core" in row:
-            groups.setdefault(models.get(row.get("published.run"), _model(row)), []).append(row)
+            sizes = (f"{row[f'model.{key}']:.3g}" for key in ("parameters", "flops_per_sample"))
+            groups.setdefault((row["model.family"], *sizes), []).append(row)
     return list(groups.values())
-
-
-def _model(row: Row) -> tuple[object, ...]:
-    return tuple(row.get(f"model.{key}") for key in ("family", "parameters", "flops_per_sample"))

@@ -30,7 +30,7 @@ def run_row(metrics: Metrics) -> Row:
 
 
 def published_row(entry: Published) -> Row:
-    sizes, peak = architecture_of(entry.model), entry.peak()
+    sizes, peak = architecture_of(entry.model), entry.peak
     mfu, mfu_6n = entry.utilisations()
     rates = entry.model_dump(include={"layout", "e2e_time", "p_whole", "p_train", "p_core"})
     return flatten(

@@ -12,6 +12,7 @@ from snakelm.report import wording
 _WORDS = (
     wording.figure,
     wording.whole,
+    wording.rounded,
     wording.loss,
     wording.score,
     wording.score_name,

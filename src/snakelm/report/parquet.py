@@ -1,4 +1,4 @@
-"""The figures as Parquet. Columns follow from the schema, so a figure that is null keeps its type."""
+"""The figures as Parquet. Columns follow from the schema, so a null figure keeps its type."""
 
 import json
 import math

@@ -1,5 +1,7 @@
 """Other people's results, from config/published.yaml, with their MFU counted our way."""
 
+from functools import cached_property
+
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from snakelm.config import ModelConfig, Precision
@@ -7,6 +9,7 @@ from snakelm.config.load import read_table
 from snakelm.config.section import Section, validate
 from snakelm.models import architecture_of
 from snakelm.perf.mfu import Hardware, Peak, find_peak, utilisation
+from snakelm.report.wording import scaled
 
 
 class Published(Section):
@@ -35,12 +38,23 @@ class Published(Section):
             raise ValueError("give p_core or p_train, in samples a second on all devices together")
         return self
 
+    @cached_property
     def peak(self) -> Peak | None:
         return find_peak(Hardware(self.device, self.precision, self.devices))
 
+    def citation(self) -> str:
+        peak = self.peak
+        sentences = (
+            self.source,
+            self.note,
+            peak and f"Peak {scaled(peak.flops_per_rank, 'FLOP/s')}, {peak.source}",
+            self.run and f"The run {self.run} repeats it",
+        )
+        return " ".join(f"{sentence.rstrip('.')}." for sentence in sentences if sentence)
+
     def utilisations(self) -> tuple[float | None, float | None]:
         """By the exact count and by 6N; at p_core, or at p_train if that is all there is."""
-        rate, peak, sizes = self.p_core or self.p_train, self.peak(), architecture_of(self.model)
+        rate, peak, sizes = self.p_core or self.p_train, self.peak, architecture_of(self.model)
         if not (rate and peak):
             return None, None
         return (

@@ -2,6 +2,7 @@
 
 from snakelm.report.schema import Metrics, TrainMetrics
 
+_COUNTS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
 _PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
@@ -14,6 +15,12 @@ def figure(value: float | None) -> str:
 
 def whole(value: int | None) -> str:
     return "n/a" if value is None else f"{value:,}"
+
+
+def rounded(value: int) -> str:
+    """As in `13.1B`."""
+    size, suffix = next(((s, p) for s, p in _COUNTS if value >= s), (1, ""))
+    return f"{figure(value / size)}{suffix}"
 
 
 def score(value: float | None) -> str:

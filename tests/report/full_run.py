@@ -1,0 +1,72 @@
+"""A written run that has something for every section of the page."""
+
+import math
+
+from report.written_run import GPT2_FLOPS, RUN, TAGS
+
+from snakelm.config import parse_run
+from snakelm.config.points import sweep_points
+from snakelm.report.sweep import PointOutcome, point_settings
+from snakelm.tracking.events import encode_event
+
+SWEPT = parse_run(RUN.model_dump() | {"sweep": {"layouts": ["1x1", "1x4", "2x4"]}})
+SCORES = {"rouge1": 41.12, "rouge2": 18.84, "rougeL": 29.15, "rougeLsum": 38.32}
+PARTS = {
+    "data": 0.05,
+    "compute": 0.17,
+    "communication": 0.02,
+    "pipeline_idle": 0,
+    "optimizer": 0.01,
+}
+
+
+def write_full_run(run, text="The Congress", steps=20):
+    """At 80 samples/s, with a slow loader and a slow rank. `text` goes wherever text can."""
+    run.start(layout=text)
+    run.emit(
+        "basis",
+        setup_seconds=4.0,
+        flops_per_sample_causal=GPT2_FLOPS - 14_495_514_624,
+        flops_per_sample_6n=6 * 30_357_504 * 1024,
+        hardware_flops_per_sample=GPT2_FLOPS,
+        tokens_per_sample=1024,
+        stage_flops=[GPT2_FLOPS],
+        rank_hosts=[text] * 4,
+    )
+    run.emit("probe", forward_seconds=0.05)
+    run.emit("notice", message=text)
+    run.emit("trace", paths=[text])
+    for step in range(steps + 1):
+        if step:
+            ranks = [0.1, 0.1, 0.18, 0.1]
+            loss = 5 + 6 / math.sqrt(step)
+            run.steps(step, step, 80, loss=loss, data_seconds=0.05, parts=PARTS, rank_seconds=ranks)
+        if step % (steps // 2) == 0:
+            scores = {name: value * (1 + step / steps) / 2 for name, value in SCORES.items()}
+            run.emit("validation", after_step=step, val_loss=5.5, seconds=0.5, scores=scores)
+    run.emit("memory", peak_bytes=[2**32] * 4, total_bytes=[2**34] * 4)
+    run.emit("checkpoint", after_step=steps, seconds=0.2)
+    run.end()
+    pair = dict.fromkeys(("source", "reference", "generated"), text)
+    run.record_training(steps, scores=SCORES, reached_target=True, samples=[pair])
+    run.profile(fp16=1.5e13, fp32=8e12)
+    run.generate(text, text)
+    _write_sweep(run, text)
+    run.report(SWEPT)
+
+
+def _write_sweep(run, text):
+    """Four devices reach 90% of four times one, and eight run out of memory."""
+    for point, rate in zip(sweep_points(SWEPT), (25, 90, None), strict=True):
+        folder, train = point.folder(run.folder), point.run.train
+        failure = None if rate else text
+        outcome = {"settings": point_settings(point.run), "flops_per_sample": GPT2_FLOPS}
+        PointOutcome(**outcome, out_of_memory=failure).write(folder.outcome)
+        if rate:
+            batch = train.global_batch_size
+            tags = TAGS | {"ranks": point.run.parallel.ranks, "global_batch_size": batch}
+            step = {"step": 1, "loss": 9.0, "data_seconds": 0.0, "compute_seconds": batch / rate}
+            events = [{"event": "start", "params": {}, "tags": tags}, {"event": "step", **step}]
+            lines = (encode_event({"version": 1, "time": i} | e) for i, e in enumerate(events))
+            folder.events("pretrain").parent.mkdir()
+            folder.events("pretrain").write_bytes(b"".join(lines))
