@@ -54,7 +54,7 @@ def test_a_healthy_run_has_no_finding_and_six_answers(run):
         ({"rate": 30, "probe": 4}, "outside_band", "because of the loop"),
         ({"rate": 10, "probe": 3}, "outside_band", "both the model and the loop"),
         ({"rate": 300}, "outside_band", "above the usual band"),
-        ({"rate": 1000}, "wrong_peak", "260"),
+        ({"rate": 1000}, "wrong_peak", "259.9% is impossible"),
         ({"memory": 0.11}, "memory_to_spare", "train.micro_batch_size 8"),
         ({"padding_share": 0.5}, "padding", "the MFU is 16.8%"),
         ({"parts": {"communication": 0.4}}, "communication", "train.global_batch_size"),
