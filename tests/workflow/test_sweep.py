@@ -114,9 +114,9 @@ def test_a_sweep_alone_and_then_with_other_lists(tiny, tmp_path):
     model = {"layers": 1, "hidden_size": 8, "heads": 1, "ffn_size": 2**16, "seq_length": 32}
     run = tiny.run(model=model, train={"global_batch_size": 2}).model_dump()
 
-    def ask(*arguments, status=0, **sweep):
+    def ask(*arguments, **sweep):
         folder.write(FILE, run | {"sweep": {"steps": 4, **sweep}})
-        return folder.snakemake(*arguments, status=status)
+        return folder.snakemake(*arguments)
 
     output = ask(TABLE, layouts=["1x1", "1x2"])
     assert jobs(output) == {"tokenizer", "1x1-b2", "1x2-b2", "sweep"}
@@ -138,7 +138,7 @@ def test_a_sweep_alone_and_then_with_other_lists(tiny, tmp_path):
     stored = client.search_runs([client.get_experiment_by_name("snakelm").experiment_id])
     (parent,) = (each for each in stored if each.info.run_name == "mine/1x2-b2")
     assert len(client.get_metric_history(parent.info.run_id, "samples_per_second")) == 4
-    assert two["mfu"] in [each.data.metrics.get("mfu") for each in stored]
+    assert parent.data.metrics["mfu"] == two["mfu"]
 
     output = ask(TABLE, layouts=["1x1"], batch_sizes=[2048, 2])
     assert jobs(output) == {"1x1-b2048", "sweep"}

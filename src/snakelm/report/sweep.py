@@ -152,7 +152,7 @@ def _row(job: _Job, jobs: list[_Job]) -> SweepRow:
         mfu=mfu,
         peak_flops=peak.flops_per_rank if peak else None,
         peak_source=peak.source if peak else None,
-        memory_bytes=memory.peak_bytes if memory else None,
+        memory_bytes=max(memory.rank_bytes) if memory else None,
     )
 
 

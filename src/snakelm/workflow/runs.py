@@ -17,7 +17,7 @@ from snakelm.data.vocabulary import tokenizer_at_hand
 from snakelm.data.weights import hub_name, local_weights
 from snakelm.errors import UserError
 from snakelm.files import write_text
-from snakelm.infer.prompts import check_lengths, gather_prompts
+from snakelm.infer.prompts import check_prompts, gather_prompts
 from snakelm.models import architecture_of
 from snakelm.train.job import cannot_resume, check_resumable, flat_settings, idle_changes
 from snakelm.train.starting import complete_model
@@ -114,9 +114,9 @@ class Runs:
         run = self[name]
         try:
             if tokenizer := tokenizer_at_hand(run.tokenizer, self.store):
-                model = complete_model(run, tokenizer)
-                prompts = gather_prompts(run.inference, architecture_of(model).prompting(tokenizer))
-                check_lengths(prompts, model.seq_length)
+                model = architecture_of(complete_model(run, tokenizer))
+                prompts = gather_prompts(run.inference, model.prompting(tokenizer))
+                check_prompts(prompts, model, run.inference.max_new_tokens)
         except UserError as error:
             raise UserError(f"{run_file(name)}: {error}") from None
 
