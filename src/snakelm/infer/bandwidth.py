@@ -14,12 +14,12 @@ class Bandwidth(NamedTuple):
 
 def weight_bytes_per_step(stage: Stage) -> int:
     """Everything that a rank holds, but for an encoder and for tables that it looks rows up in."""
-    output_layer = stage.output if stage.is_last else None
+    multiplied = [stage.output] if stage.is_last else []
     return sum(
         tensor.nbytes
         for path, module in stage.named_modules()
         if stage.side_of(path) != "source"
-        if module is output_layer or not isinstance(module, Embedding)
+        if module in multiplied or not isinstance(module, Embedding)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     )
 
