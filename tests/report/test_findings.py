@@ -55,6 +55,7 @@ def test_a_healthy_run_has_no_finding_and_six_answers(run):
         ({"rate": 10, "probe": 3}, "outside_band", "both the model and the loop"),
         ({"rate": 300}, "outside_band", "above the usual band"),
         ({"rate": 1000}, "wrong_peak", "259.9% is impossible"),
+        ({"core_wait_seconds": STEP / 2}, "shared_cores", "For 49.0% of a step"),
         ({"memory": 0.11}, "memory_to_spare", "train.micro_batch_size 8"),
         ({"padding_share": 0.5}, "padding", "the MFU is 16.8%"),
         ({"parts": {"communication": 0.4}}, "communication", "train.global_batch_size"),

@@ -1,6 +1,10 @@
 """What real trainings measure about themselves, with faults planted for the report to name."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import faults
 import pytest
@@ -86,6 +90,20 @@ def test_a_slow_loader_is_named(tiny, out):
     assert named(metrics) == {"slow_loader"}
     assert metrics.train.step_parts.data >= 2 * PACE
     assert_the_parts_add_up(metrics)
+
+
+@SLOW
+def test_a_steady_neighbour_is_seen_where_the_kernel_tells(tiny, out):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            tiny.train(out, train={"steps": 12, "eval_batches": 0})
+        finally:
+            neighbour.kill()
+            os.sched_setaffinity(0, cores)
+    is_seen = "shared_cores" in {finding.kind for finding in measured(out).findings}
+    assert is_seen == Path("/proc/thread-self/schedstat").exists()
 
 
 def test_a_tiny_batch_is_named(tiny, out):

@@ -96,7 +96,8 @@ def _memory(evidence: Evidence, found: _Found) -> _Reply:
 
 
 def _sharing(evidence: Evidence, found: _Found) -> _Reply:
-    signs = [f.evidence for f in found.values() if f.kind in ("unsteady_steps", "slow_rank")]
+    kinds = ("shared_cores", "unsteady_steps", "slow_rank")
+    signs = [finding.evidence for finding in found.values() if finding.kind in kinds]
     if signs:
         return "attention", " ".join(["It may have been.", *signs])
     train = evidence.train
@@ -107,7 +108,7 @@ def _sharing(evidence: Evidence, found: _Found) -> _Reply:
     ranks = ", and no rank lagged" if len(train.rank_seconds or []) > 1 else ""
     return "fine", (
         f"There is no sign of it: step times spread by {percent(train.step_spread)}{ranks}. "
-        "A neighbour with a constant load would not show."
+        "A constant load on the same accelerator, memory or network would not show."
     )
 
 
@@ -123,4 +124,4 @@ def _scaling(sweep: SweepMetrics | None) -> _Reply:
         for row in rows
     )
     scales = all((row.scaling_efficiency or 0) >= SCALING_EFFICIENCY for row in rows)
-    return ("fine", f"Well: {words}.") if scales else ("attention", f"With losses: {words}.")
+    return "fine" if scales else "attention", " ".join([f"{words}.", *sweep.notes])

@@ -4,12 +4,11 @@ import math
 from statistics import median
 from typing import get_args
 
-from snakelm.report.evidence import BAND, BAND_WORDS, Evidence, milliseconds
+from snakelm.report.evidence import BAND, Evidence, milliseconds
+from snakelm.report.mfu_findings import check_band, check_peak
 from snakelm.report.schema import Finding, Severity
-from snakelm.report.wording import figure, memory, percent, scaled
+from snakelm.report.wording import figure, memory, percent
 
-CEILING_OVER_PEAK = 1.1  # a boosted clock explains a few percent
-PEAK_OVER_CEILING = 3.0
 LOADER_SHARE = 0.1
 OPTIMIZER_SHARE = 0.3
 WAITING_SHARE = 0.2  # for communication, and for an idle pipeline
@@ -17,100 +16,32 @@ CHECKPOINT_SHARE = 0.1
 PADDING_SHARE = 0.2
 MEMORY_SHARE = 0.5
 STEP_SPREAD = 0.3
+CORE_WAIT_SHARE = 0.1
 FEWEST_TOKENS = {"cpu": 128, "accelerator": 2048}  # in a micro-batch
 _MOST_RANKS_NAMED = 8
+_MEASURE_ALONE = (
+    "Measure again on a machine that runs nothing else: on a cluster, set `exclusive` in "
+    "config/site.yaml."
+)
 
 
 def find_all(evidence: Evidence) -> list[Finding]:
     """The gravest first."""
-    basis, straggler = _peak(evidence), _slow_rank(evidence)
+    basis, straggler = check_peak(evidence), _slow_rank(evidence)
     findings = [
-        basis or _band(evidence),  # without a sound peak, the band means nothing
+        basis or check_band(evidence),  # without a sound peak, the band means nothing
         _slow_loader(evidence),
         straggler,
         _tiny_batch(evidence),
         # Waiting for a slow rank looks like either of these.
         *([] if straggler else [_pipeline_idle(evidence), _communication(evidence)]),
+        _shared_cores(evidence),
         _unsteady_steps(evidence),
         _slow_checkpoints(evidence),
         _padding(evidence),
         _memory_to_spare(evidence),
     ]
     return sorted(filter(None, findings), key=lambda f: get_args(Severity).index(f.severity))
-
-
-def _peak(evidence: Evidence) -> Finding | None:
-    device, mfu = evidence.device, evidence.train.mfu
-    subject = f"{device.precision} peak of {device.name}"
-    remedy = f"Set tflops.{device.precision} for this device in config/devices.yaml."
-    peak, ceiling = device.peak_flops, device.ceiling_flops
-    if peak is None or mfu is None:
-        return Finding(
-            kind="no_peak",
-            severity="warning",
-            title="There is no peak to measure against",
-            evidence=f"The {subject} is neither in the device table nor in the GEMM profile.",
-            remedy=remedy,
-        )
-    facts = f"The {subject} is taken as {scaled(peak, 'FLOP/s')}"
-    if ceiling and not device.peak_measured:
-        facts += f", and the GEMM profile measured {scaled(ceiling, 'FLOP/s')}"
-    severity: Severity = "error"
-    if mfu > 1:
-        title = f"An MFU of {percent(mfu)} is impossible: the peak is too low"
-        facts += f". Training itself did {scaled(mfu * peak, 'FLOP/s')} on each rank"
-        if device.peak_measured:
-            remedy += " Or delete the run's gemm/ folder, and profile again on an idle machine."
-    elif ceiling and ceiling > CEILING_OVER_PEAK * peak:
-        title = "The peak is too low, so the MFU is too high"
-    elif ceiling and peak > PEAK_OVER_CEILING * ceiling:
-        severity, title = "warning", "The peak looks too high, and the MFU too low"
-        remedy += (
-            " Makers often quote the figure with sparsity, or for other arithmetic. If the peak "
-            "is right, the device was throttled or shared while it was profiled."
-        )
-    else:
-        return None
-    return Finding(
-        kind="wrong_peak", severity=severity, title=title, evidence=f"{facts}.", remedy=remedy
-    )
-
-
-def _band(evidence: Evidence) -> Finding | None:
-    mfu, caveat = evidence.train.mfu, evidence.band_caveat
-    if mfu is None or BAND[0] <= mfu <= BAND[1]:
-        return None
-    if mfu > BAND[1]:
-        causal = evidence.train.mfu_causal
-        halved = f" With causal attention halved it is {percent(causal)}." if causal else ""
-        return Finding(
-            kind="outside_band",
-            severity="note",
-            title="The MFU is above the usual band",
-            evidence=f"{percent(mfu)} is above {BAND_WORDS}.{caveat}{halved}",
-            remedy="Check the peak in config/devices.yaml before quoting this figure.",
-        )
-    culprit, proof = evidence.cause() or ("", "The bare model was not timed.")
-    for_model = (
-        "Give the device larger matrix products (train.micro_batch_size, model.hidden_size, less "
-        "parallel.tensor), and use its fastest train.precision and fused train.attention."
-    )
-    for_loop = (
-        "Raise train.global_batch_size, which spreads the costs of a step. Turn train.recompute "
-        "off if memory allows. measure.trace_steps shows the rest."
-    )
-    remedies = {
-        "": "Train some more steps with measure.probe on, to tell the model from the loop.",
-        "the model": for_model,
-        "the loop": for_loop,
-    }
-    return Finding(
-        kind="outside_band",
-        severity="warning",
-        title="The MFU is low" + (f", because of {culprit}" if culprit else ""),
-        evidence=f"{percent(mfu)} is below {BAND_WORDS}.{caveat} {proof}",
-        remedy=remedies.get(culprit, f"{for_model} {for_loop}"),
-    )
 
 
 def _spent(evidence: Evidence, part: str) -> str:
@@ -225,6 +156,20 @@ def _communication(evidence: Evidence) -> Finding | None:
     )
 
 
+def _shared_cores(evidence: Evidence) -> Finding | None:
+    share = evidence.train.core_wait_share
+    if share is None or share < CORE_WAIT_SHARE:
+        return None
+    return Finding(
+        kind="shared_cores",
+        severity="warning",
+        title="Ranks wait for a CPU core",
+        evidence=f"For {percent(share)} of a step, a rank was ready to run and its cores were "
+        "taken: by other programs, or by more ranks and threads than there are cores.",
+        remedy=f"{_MEASURE_ALONE} Give each rank a core of its own.",
+    )
+
+
 def _unsteady_steps(evidence: Evidence) -> Finding | None:
     spread = evidence.train.step_spread
     if spread is None or spread < STEP_SPREAD:
@@ -238,8 +183,7 @@ def _unsteady_steps(evidence: Evidence) -> Finding | None:
         evidence=f"Every step does the same work, but their times spread by {percent(spread)} "
         f"around {milliseconds(median(seconds))}. At the pace of the fastest tenth, training "
         f"would be {figure(evidence.step_seconds / fast)} times as fast.",
-        remedy="Measure again on a machine that runs nothing else: on a cluster, set "
-        "`exclusive` in config/site.yaml.",
+        remedy=_MEASURE_ALONE,
     )
 
 

@@ -38,6 +38,7 @@ class Step(NamedTuple):
     setup: Setup
     parts: dict[str, float] | None = None  # None in the events of releases that had none
     padding_share: float = 0.0
+    core_wait_seconds: float | None = None
 
     @property
     def seconds(self) -> float:
@@ -101,6 +102,11 @@ class History:
             return None
         means = {part: fmean([parts[part] for parts in split]) for part in split[-1]}
         return means | {"checkpoint": self.per_step(self.checkpoint_seconds)}
+
+    def core_wait_share(self) -> float | None:
+        steps = [step for step in self.timed_steps() if step.core_wait_seconds is not None]
+        waited = sum(step.core_wait_seconds or 0 for step in steps)
+        return waited / sum(step.seconds for step in steps) if steps else None
 
     def step_spread(self) -> float | None:
         seconds = [step.seconds for step in self.timed_steps()]
@@ -183,6 +189,7 @@ class _AttemptReader:
             setup,
             event.get("parts"),
             event.get("padding_share", 0.0),
+            event.get("core_wait_seconds"),
         )
         if self.ranks:
             history.ranks.setdefault(setup, self.ranks)

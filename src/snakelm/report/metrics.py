@@ -134,6 +134,7 @@ def _train(
         padding_share=fmean([s.padding_share for s in history.steps.values()]) if parts else None,
         step_seconds=setup.global_batch_size / speed.p_train + saving,
         step_spread=history.step_spread(),
+        core_wait_share=history.core_wait_share(),
         step_parts=StepParts(**parts) if parts else None,
         rank_seconds=ranks.seconds() if ranks and ranks.busy else None,
         probe=probe,

@@ -16,6 +16,7 @@ FindingKind = Literal[
     "tiny_batch",
     "memory_to_spare",
     "unsteady_steps",
+    "shared_cores",
     "slow_rank",
     "pipeline_idle",
     "communication",
@@ -104,6 +105,7 @@ class TrainMetrics(BaseModel):
     padding_share: float | None = None  # of the FLOPs
     step_seconds: float | None = None  # the mean by the wall clock, with a share of checkpoints
     step_spread: float | None = None  # (90th - 10th percentile) / median, of step times
+    core_wait_share: float | None = None  # of a step: ready to run, with no CPU core free
     step_parts: StepParts | None = None
     rank_seconds: list[float] | None = None  # each rank's own work in a step, without waiting
     probe: ProbeMetrics | None = None

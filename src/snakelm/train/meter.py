@@ -1,7 +1,9 @@
 """What the ranks measure about their own steps. docs/measuring.md defines each figure."""
 
+import math
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -21,6 +23,7 @@ class Lap:
 
     seconds: float  # by the wall clock, which knows nothing of the parts
     padding_share: float
+    core_wait_seconds: float  # NaN where the kernel does not say
     parts: dict[Part, float]
 
     @property
@@ -28,11 +31,11 @@ class Lap:
         return self.seconds - self.parts["communication"] - self.parts["pipeline_idle"]
 
     def as_row(self) -> list[float]:
-        return [self.seconds, self.padding_share, *self.parts.values()]
+        return [self.seconds, self.padding_share, self.core_wait_seconds, *self.parts.values()]
 
     @classmethod
     def from_row(cls, row: list[float]) -> "Lap":
-        return cls(row[0], row[1], dict(zip(PARTS, row[2:], strict=True)))
+        return cls(row[0], row[1], row[2], dict(zip(PARTS, row[3:], strict=True)))
 
 
 def summarise_laps(laps: list[Lap]) -> dict[str, Any]:
@@ -41,8 +44,17 @@ def summarise_laps(laps: list[Lap]) -> dict[str, Any]:
     return {
         "parts": {part: round(fmean([lap.parts[part] for lap in laps]), 7) for part in PARTS},
         "rank_seconds": [round(lap.busy_seconds, 6) for lap in laps],
+        "core_wait_seconds": round(fmean([lap.core_wait_seconds for lap in laps]), 6),
         **({"padding_share": round(padding, 4)} if padding else {}),
     }
+
+
+def _core_wait_seconds() -> float:
+    """How long this thread has stood in Linux's run queue. It shows even a steady neighbour."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    except OSError:
+        return math.nan
 
 
 class Meter:
@@ -52,7 +64,7 @@ class Meter:
         self._run, self._mesh, self._clock = trainer.run, trainer.mesh, trainer.mesh.clock
         self._architecture = trainer.model.architecture
         self._padding: list[float] = []
-        self._began = 0.0
+        self._began = self._waited = 0.0
 
     def counting_padding(self, read: ReadSamples) -> ReadSamples:
         def counting(positions: range) -> Example:
@@ -64,7 +76,7 @@ class Meter:
 
     def resume(self) -> None:
         if not self._clock.running:
-            self._began = time.perf_counter()
+            self._began, self._waited = time.perf_counter(), _core_wait_seconds()
             self._clock.start()
 
     def pause(self) -> None:
@@ -74,9 +86,9 @@ class Meter:
 
     def lap(self) -> Lap:
         synchronize(self._mesh.device)
-        ended = time.perf_counter()
-        lap = Lap(ended - self._began, fmean(self._padding), self._clock.stop())
-        self._began, self._padding = ended, []
+        ended, waited, parts = time.perf_counter(), _core_wait_seconds(), self._clock.stop()
+        lap = Lap(ended - self._began, fmean(self._padding), waited - self._waited, parts)
+        self._began, self._waited, self._padding = ended, waited, []
         self._clock.start()
         return lap
 
