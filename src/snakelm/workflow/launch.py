@@ -52,10 +52,11 @@ class Attempt:
             except UserError as error:
                 output.say(f"error: {error}")
                 return 1
-            output.drain()
-            if status and point and record_lack_of_memory(point, log):
-                output.say("It ran out of memory. Its row will say so, and the sweep goes on.")
-                return 0
+            if status and point:
+                output.drain()
+                if record_lack_of_memory(point, log):
+                    output.say("It ran out of memory. Its row will say so, and the sweep goes on.")
+                    return 0
             if status == 0:
                 record_settings(self.folder, self.step, settings)
         return status if status >= 0 else 128 - status
