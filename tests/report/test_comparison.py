@@ -1,6 +1,7 @@
 """results/report.html, the published figures, and the Parquet files."""
 
 import json
+import re
 import shutil
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from snakelm.models import architecture_of
 from snakelm.report import comparison
 from snakelm.report.comparison import is_current, write_comparison
 from snakelm.report.published import read_published
+from snakelm.report.schema import Metrics
 
 # As the first release wrote it.
 EARLIER = {
@@ -160,3 +162,10 @@ def test_the_steps_table_has_the_curves(full):
     assert [row["loss"] for row in steps[:2]] == [None, 11]
     assert [row["step"] for row in steps if row["val_loss"]] == [0, 10, 20]
     assert {name: steps[-1][name] for name in SCORES} == SCORES
+
+
+def test_the_manual_names_every_key():
+    manual = (shipped_project() / "docs/report.md").read_text()
+    schema = Metrics.model_json_schema()
+    keys = {key for part in (schema, *schema["$defs"].values()) for key in part["properties"]}
+    assert {key for key in keys if not re.search(rf"[`.]{key}`", manual)} == set()

@@ -7,9 +7,11 @@ from pathlib import Path
 from snakemake.settings.types import DeploymentMethod
 
 from snakelm.cluster.request import RESOURCES
+from snakelm.config.paths import ResultsFolder
 from snakelm.config.points import POINT_NAME, sweep_points, sweep_table
 from snakelm.console import TERMINAL_VARIABLE
 from snakelm.errors import UserError
+from snakelm.report.comparison import is_current
 from snakelm.runtime.worker import CONDA_VARIABLE
 from snakelm.workflow import sweeps
 from snakelm.workflow.project import Project
@@ -35,6 +37,7 @@ site, store, runs = project.site, project.store, project.runs
 
 DATA = store.root
 RUN = RESULTS / "{run}"
+COMPARISON = ResultsFolder(RESULTS)
 ENVIRONMENT = "../../envs/worker.yaml"
 # Steps that are timed take all cores, so that nothing runs beside them. A job has its own.
 ALL_CORES = 1 if project.config.cluster else workflow.cores
@@ -104,6 +107,24 @@ def point_records(wildcards):
 @checked
 def sweep_record(wildcards):
     return [sweep_table(run_folder(wildcards.run))] if runs[wildcards.run].sweep else []
+
+
+def comparison_if_due(wildcards):
+    """A run that is yet to report will write it. Naming it would lock other workflows out."""
+    return [COMPARISON.report] if all(path.exists() for path in listed_runs(wildcards)) else []
+
+
+@checked
+def refresh_comparison(wildcards):
+    """The runs' metrics are no inputs: Snakemake would bring them up to date, by training."""
+    if not is_current(COMPARISON):
+        workflow.dag.forcefiles.add(str(COMPARISON.report))
+    return []
+
+
+def shown(path, category, what):
+    """In `snakemake --report`."""
+    return report(path, category=category, labels={"shows": what})
 
 
 def prerequisites_of(step):

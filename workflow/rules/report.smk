@@ -1,28 +1,4 @@
-from snakelm.config.paths import ResultsFolder
-from snakelm.report.comparison import is_current
-
-COMPARISON = ResultsFolder(RESULTS)
-
-
 report: "../report/workflow.rst"
-
-
-def comparison_if_due(wildcards):
-    """A run that is yet to report will write it. Naming it would lock other workflows out."""
-    return [COMPARISON.report] if all(path.exists() for path in listed_runs(wildcards)) else []
-
-
-@checked
-def refresh_comparison(wildcards):
-    """The runs' metrics are no inputs: Snakemake would bring them up to date, by training."""
-    if not is_current(COMPARISON):
-        workflow.dag.forcefiles.add(str(COMPARISON.report))
-    return []
-
-
-def shown(path, category, what):
-    """In `snakemake --report`."""
-    return report(path, category=category, labels={"shows": what})
 
 
 # metrics.json says that the run is complete. The step also brings the comparison up to date.

@@ -12,7 +12,7 @@ from snakelm.report.charts import loss_chart, scores_chart, throughput_chart
 from snakelm.report.html import render
 from snakelm.report.results import Results
 from snakelm.report.schema import Metrics
-from snakelm.tracking.records import GemmProfile, GemmTiming
+from snakelm.tracking.records import GemmProfile
 
 SECTIONS = {
     "findings": "Findings",
@@ -28,10 +28,10 @@ SECTIONS = {
 }
 
 
-class ProductRate(NamedTuple):
-    timing: GemmTiming
-    flops: float | None  # a second, by the winning method
-    share: float | None  # of the ceiling
+class _Rate(NamedTuple):
+    flops: float  # a second, by the winning method
+    share: float  # of the ceiling, or 0 without one
+    extrapolated: bool
 
 
 def render_page(results: Results, metrics: Metrics) -> str:
@@ -42,6 +42,7 @@ def render_page(results: Results, metrics: Metrics) -> str:
     unfinite = [number for number, step in history.steps.items() if not math.isfinite(step.loss)]
     has_losses = len(unfinite) < len(history.steps)
     arithmetic = wording.mfu_sum(metrics)
+    products = _product_rates(results.profile) if results.profile else {}
     values = {
         **dict(metrics),
         "results": results,
@@ -53,7 +54,8 @@ def render_page(results: Results, metrics: Metrics) -> str:
         "loss_chart": loss_chart(history, unigram_loss) if has_losses else None,
         "scores_chart": scores_chart(history) if history.scores else None,
         "throughput_chart": throughput_chart(history, speed) if speed else None,
-        "products": _product_rates(results.profile) if results.profile else [],
+        "products": products,
+        "beats_the_ceiling": any(r.share > 1 for row in products.values() for r in row.values()),
         "settings": dump_run(results.run),
     }
     bodies = {key: render(f"run/{key}.html", **values).strip() for key in SECTIONS}
@@ -61,10 +63,13 @@ def render_page(results: Results, metrics: Metrics) -> str:
     return render("report.html", sections=sections, **values)
 
 
-def _product_rates(profile: GemmProfile) -> list[ProductRate]:
-    ceiling, rates = profile.ceiling_flops.get(profile.dtype), []
+def _product_rates(profile: GemmProfile) -> dict[tuple[str, int, int], dict[int, _Rate]]:
+    """By a product's name, k and n, and then by m."""
+    ceiling = profile.ceiling_flops.get(profile.dtype)
+    rates: dict[tuple[str, int, int], dict[int, _Rate]] = {}
     for each in profile.products:
-        seconds = each.milliseconds.get(each.winner, 0) / 1000
-        flops = 2 * each.count * each.m * each.k * each.n / seconds if seconds else None
-        rates.append(ProductRate(each, flops, flops / ceiling if flops and ceiling else None))
+        if milliseconds := each.milliseconds.get(each.winner):
+            flops = 2 * each.count * each.m * each.k * each.n / (milliseconds / 1000)
+            rate = _Rate(flops, flops / ceiling if ceiling else 0, each.winner in each.extrapolated)
+            rates.setdefault((each.name, each.k, each.n), {})[each.m] = rate
     return rates

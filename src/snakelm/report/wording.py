@@ -57,6 +57,8 @@ def duration(seconds: float | None) -> str:
         return "n/a"
     if seconds < 1:
         return f"{figure(seconds * 1000) if seconds >= 5e-6 else 0} ms"
+    if seconds < 10:
+        return f"{seconds:.2f} s"
     if seconds >= 7200:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"
