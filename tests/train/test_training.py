@@ -159,6 +159,11 @@ def test_choice_of_precision(wanted, device, is_ampere, expected):
     assert choose_precision(wanted, device, device == "CPU", is_ampere) == expected
 
 
+def test_tf32_that_the_driver_is_told_to_ignore_is_not_claimed(monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert choose_precision("tf32", "NVIDIA A100-SXM4-40GB", False, True) == "fp32"
+
+
 def test_a_precision_that_the_device_lacks_is_not_claimed(tiny, out):
     tiny.train(out, train={"steps": 1, "precision": "tf32"})
     assert events(out, "start")[0]["tags"]["precision"] == "fp32"

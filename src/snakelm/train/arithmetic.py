@@ -1,5 +1,6 @@
 """Which precision and attention run on a device."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -45,9 +46,9 @@ def choose_precision(wanted: str, device: str, is_cpu: bool, is_ampere: bool) ->
     """The device table decides. For a device that it lacks, being NVIDIA Ampere or later does."""
     known = find_device(device)
     if wanted == "auto":
-        if known:
-            return known.precision
-        return "fp32" if is_cpu else "bf16" if is_ampere else "fp16"
-    if wanted == "tf32" and not ("tf32" in known.tflops if known else is_ampere):
+        wanted = known.precision if known else "fp32" if is_cpu else "bf16" if is_ampere else "fp16"
+    has_tf32 = "tf32" in known.tflops if known else is_ampere
+    # With this variable cuBLAS ignores PyTorch's switch, and MFU must not divide by TF32's peak.
+    if wanted == "tf32" and (not has_tf32 or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"):
         return "fp32"
     return wanted  # type: ignore[return-value]
