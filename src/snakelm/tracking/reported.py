@@ -8,6 +8,7 @@ _FIGURES = {
         *("mfu", "hfu", "mfu_causal", "mfu_6n"),
         *("e2e_time", "p_whole", "p_train", "p_core", "tokens_per_second"),
         *("final_loss", "unigram_val_loss", "padding_share", "step_seconds", "step_spread"),
+        "core_wait_share",
     ),
     "inference": ("prefill_ms", "decode_tokens_per_second"),
     "device": ("peak_flops", "ceiling_flops"),
