@@ -1,5 +1,6 @@
 """The output layer and its cross-entropy, without ever holding all the logits."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -31,18 +32,21 @@ def linear_cross_entropy(
     first_row: int = 0,
     group: dist.ProcessGroup | None = None,
     chunk_tokens: int | None = None,
+    exchange: AbstractContextManager[None] | None = None,
 ) -> Tensor:
     """`scale` times the summed cross-entropy of `hidden @ weight.T` against `labels`, in fp32.
 
     Rows of `weight` from `vocab_size` on are padding. With a `group`, each rank passes the rows
     from its `first_row`, gets the whole loss, and its own part of the gradient of `hidden`.
+    `exchange` is entered around each collective, to time it.
 
     The loss scale belongs in `scale`: applied later, it would find fp16 gradients already lost.
     """
     chunk_tokens = chunk_tokens or (512 if hidden.is_cpu else 4096)
     with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    sharing = first_row, group, exchange or nullcontext()
     return _LinearCrossEntropy.apply(
-        hidden, weight, labels, vocab_size, scale, first_row, group, chunk_tokens, with_gradients
+        hidden, weight, labels, vocab_size, scale, *sharing, chunk_tokens, with_gradients
     )
 
 
@@ -59,6 +63,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         scale: float,
         first_row: int,
         group: dist.ProcessGroup | None,
+        exchange: AbstractContextManager[None],
         chunk_tokens: int,
         with_gradients: bool,
     ) -> Tensor:
@@ -84,7 +89,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 logits.copy_(x @ weight.T)
             logits[:, max(vocab_size - first_row, 0) :] = _PADDING_LOGIT
 
-            log_p, label_log_p = _log_softmax_(logits, columns[chunk], is_here[chunk], group)
+            log_p, label_log_p = _log_softmax_(
+                logits, columns[chunk], is_here[chunk], group, exchange
+            )
             loss -= (label_log_p * counted[chunk]).sum()
             if not with_gradients:
                 continue
@@ -106,11 +113,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad_loss, grad_weight * grad_loss, *[None] * 7
+        return grad_hidden * grad_loss, grad_weight * grad_loss, *[None] * 8
 
 
 def _log_softmax_(
-    logits: Tensor, columns: Tensor, is_here: Tensor, group: dist.ProcessGroup | None
+    logits: Tensor,
+    columns: Tensor,
+    is_here: Tensor,
+    group: dist.ProcessGroup | None,
+    exchange: AbstractContextManager[None],
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities over the whole vocabulary, in place, and those of the labels."""
     if group is None:
@@ -122,7 +133,8 @@ def _log_softmax_(
     log_p = torch.log_softmax(logits, 1, out=logits)
     local_total = first_logit - log_p[:, :1]
     gathered = [logits.new_empty(len(logits), 2) for _ in range(group.size())]
-    dist.all_gather(gathered, torch.cat([local_total, label_logit], 1), group)
+    with exchange:
+        dist.all_gather(gathered, torch.cat([local_total, label_logit], 1), group)
     totals, label_logits = torch.stack(gathered, 2).unbind(1)  # each [tokens, ranks]
     total = totals.logsumexp(1, keepdim=True)
     return log_p.add_(local_total - total), label_logits.sum(1, keepdim=True) - total

@@ -94,6 +94,7 @@ class _SplitEmbedding(Embedding):
             scale,
             first_row=self.rows.start,
             group=self.region.mesh.get_group(),
+            exchange=self.region.clock.span("communication"),
         )
 
 
