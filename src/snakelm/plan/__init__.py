@@ -1,0 +1,1 @@
+"""What a run will take, worked out beforehand: memory, time and disk. Imports no torch."""

@@ -1,0 +1,122 @@
+"""A plan, and what a search found. Every figure in them is a prediction."""
+
+from pydantic import BaseModel
+
+from snakelm.config import Precision
+from snakelm.tracking.records import Record
+
+
+class PlannedDevice(BaseModel):
+    name: str
+    type: str  # cpu or cuda, which is also HIP
+    per_node: int | None  # None where all ranks share one host
+    memory_bytes: int | None  # of one device, or of a CPU's host
+
+
+class Footprint(BaseModel):
+    """Of the fullest device."""
+
+    peak_bytes: int  # in tensors
+    kinds: dict[str, int]  # they add up to `peak_bytes`
+    stage: int  # its place in the pipeline, from 0
+    usable_bytes: int | None  # what tensors may take of its memory, if that is known
+    fits: bool
+
+
+class PlannedParts(BaseModel):
+    """Seconds of a step, as the mean over ranks. The names are those of the measured parts."""
+
+    compute: float
+    communication: float
+    pipeline_idle: float
+    optimizer: float
+
+    @property
+    def seconds(self) -> float:
+        return self.compute + self.communication + self.pipeline_idle + self.optimizer
+
+
+class TrainingPlan(BaseModel):
+    layout: str  # as in "DP 6 x TP 4 x PP 4, ZeRO-1"
+    devices: int
+    nodes: int
+    precision: Precision
+    attention: str
+    micro_batch_size: int
+    micro_batches: int
+    stage_layers: list[int]
+    memory: Footprint
+    step_seconds: float
+    step_parts: PlannedParts
+    samples_per_second: float
+    tokens_per_second: float
+    peak_flops: float  # of one device
+    mfu: float
+    hfu: float
+    steps: int | None  # None where they follow from epochs of a corpus
+    seconds_to_finish: float | None
+
+
+class InferencePlan(BaseModel):
+    layout: str  # as in "TP 8 x PP 1"
+    devices: int
+    nodes: int
+    dtype: Precision
+    quantize: str | None
+    prompts: int  # in a batch
+    prompt_tokens: int
+    new_tokens: int
+    memory: Footprint
+    prefill_ms: float
+    decode_tokens_per_second: float  # of all prompts together
+
+
+class DiskPlan(BaseModel):
+    peak_bytes: int
+    kinds: dict[str, int]
+
+
+class Plan(Record):
+    """What `snakelm plan --json` prints."""
+
+    family: str
+    parameters: int
+    flops_per_sample: int
+    device: PlannedDevice
+    peak_bytes_per_device: int  # of training, or of inference in a run that only generates
+    fits: bool  # training and inference both
+    samples_per_second: float | None  # None in a run that only generates
+    training: TrainingPlan | None
+    inference: InferencePlan
+    disk: DiskPlan
+    problems: list[str]  # why it does not fit
+    advice: list[str]
+    assumptions: list[str]
+
+
+class Choice(BaseModel):
+    """Settings that fit."""
+
+    settings: dict[str, dict[str, int | bool | str | None]]  # by section of the run file
+    training: TrainingPlan | None = None  # one of these two
+    inference: InferencePlan | None = None
+
+    @property
+    def overrides(self) -> list[str]:
+        """As `--set` takes them."""
+        return [
+            f"{section}.{key}={as_yaml(value)}"
+            for section, values in self.settings.items()
+            for key, value in values.items()
+        ]
+
+
+class Search(BaseModel):
+    devices: int
+    tried: int  # settings that a run file accepts
+    fitting: int
+    choices: list[Choice]  # the best first
+
+
+def as_yaml(value: int | bool | str | None) -> str:
+    return "null" if value is None else str(value).lower()
