@@ -135,6 +135,23 @@ def test_scores_that_a_stop_put_off_are_made_up_for(pairs, out):
     assert list(rouge1(out)) == [0, 3, 4]
 
 
+def test_unsaved_work_is_saved_before_scoring(pairs, out, monkeypatch):
+    monkeypatch.setattr("snakelm.train.loop.UNSAVED_MINUTES_AT_SCORING", 0.0)
+    pairs.train(out, global_batch_size=20, micro_batch_size=20, epochs=2)
+    assert list(rouge1(out)) == [0, 3, 6]
+    assert saved_steps(out) == [2, 5, 6]
+
+
+def test_other_validation_pairs_are_pointed_out(pairs, out, capsys):
+    pairs.write("fewer", VALIDATION[:3])
+    batch = {"global_batch_size": 60, "micro_batch_size": 60}
+    pairs.train(out, epochs=1, **batch)
+    pairs.train(out, epochs=1, validation="fewer", **batch)
+    assert "changing data.pairs.validation affects only further" in "".join(capsys.readouterr())
+    pairs.train(out, epochs=2, validation="fewer", **batch)
+    assert "scores after step 1 are of other pairs" in notices(out)
+
+
 def test_text_that_rouge_would_drop_is_never_a_silent_zero(pairs, out):
     pairs.write("chinese", [("red", "红猫"), ("blue", "?!")])
     pairs.train(out, validation="chinese", epochs=None, steps=1)

@@ -1,6 +1,6 @@
 """Generation by the ranks of a job that is under way, such as training."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -25,10 +25,12 @@ def complete_greedily(
     batch_size: int = 16,
     dtype: Literal["auto", Precision] = "fp32",
     tokenizer: AnyTokenizer | None = None,
+    tick: Callable[[], None] = lambda: None,
 ) -> list[list[int]]:
     """What follows each prompt, without end tokens. Every rank gives all, and gets all.
 
     The data-parallel replicas share the work. Each holds a copy of the weights until it is done.
+    `tick` is called before each batch.
     """
     prompting = source.architecture.prompting(tokenizer)
     lines = [prompting.prepare(prompt) for prompt in prompts]
@@ -41,7 +43,10 @@ def complete_greedily(
         precision = choose_dtype(dtype, mesh.device)
         model = load_model(source, workload, mesh.device, precision, (), mesh.tensor, mesh.pipeline)
         keys = InferenceConfig(greedy=True, max_new_tokens=max_new_tokens, batch_size=batch_size)
-        completions = Decoder(model, keys, Rules(prompting)).complete(own)
+        decoder = Decoder(model, keys, Rules(prompting))
+        for first in range(0, len(own), batch_size):
+            tick()
+            completions += decoder.complete(own[first : first + batch_size])
     written = [without(ids, prompting.end_ids) for ids in completions]
     return _from_all_ranks(dict(zip(rows, written, strict=True)), len(lines), mesh)
 

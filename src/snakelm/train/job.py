@@ -10,6 +10,7 @@ from snakelm.checkpoint.manifest import MANIFEST, Manifest, TrainingState, list_
 from snakelm.config import ModelConfig, RunConfig, RunFolder, TrainConfig
 from snakelm.config.model import T5_KEYS
 from snakelm.config.run import SET_BY_EPOCHS
+from snakelm.data.sources import without_secrets
 from snakelm.errors import UserError
 from snakelm.launch.stop import DEADLINE_VARIABLE
 from snakelm.models import Architecture, architecture_of
@@ -31,6 +32,7 @@ FIXED_KEYS = (
     "train.seed",
     "weights",
 )
+HELD_OUT_KEY = "data.pairs.validation"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ def flat_settings(run: RunConfig) -> dict[str, Any]:
     flat = {f"{name}.{key}": v for name, values in sections.items() for key, v in values.items()}
     shares = run.data.split_shares if run.data else []
     split = ",".join(f"{share / sum(shares):g}" for share in shares)
+    if run.data and run.data.validation_source:
+        flat[HELD_OUT_KEY] = without_secrets(run.data.validation_source)
     return flat | {"data.split": split, "weights": run.weights or "random"}
 
 

@@ -23,7 +23,7 @@ from snakelm.models.weights import InitialWeights, WeightSource
 from snakelm.parallel.device import device_name, device_type
 from snakelm.parallel.mesh import Mesh, open_mesh
 from snakelm.parallel.runners import MicroBatch
-from snakelm.train.job import FIXED_KEYS, Job, has_finished
+from snakelm.train.job import FIXED_KEYS, HELD_OUT_KEY, Job, has_finished
 from snakelm.train.journal import WARMUP_STEPS, Journal, open_journal
 from snakelm.train.lock import folder_in_use, try_lock
 from snakelm.train.meter import Lap, Meter, summarise_laps
@@ -37,6 +37,7 @@ from snakelm.train.trainer import Trainer
 from snakelm.train.validation import Validator
 from snakelm.train.watchdog import Watchdog, guard
 
+UNSAVED_MINUTES_AT_SCORING = 5.0
 _PROVENANCE = {"image": "SNAKELM_IMAGE", "slurm_job": "SLURM_JOB_ID"}
 
 
@@ -80,6 +81,14 @@ def _restore(job: Job, mesh: Mesh) -> tuple[Trainer, list[str]]:
         )
     if train.precision not in ("auto", trainer.arithmetic.precision):
         notices.append(f"This device has no {train.precision}, so training runs in fp32.")
+    if trainer.arithmetic.precision == "fp16" and job.run.weights and job.architecture.has_encoder:
+        notices.append(
+            "Released T5 weights can overflow fp16. If they do, set train.precision to fp32."
+        )
+    if checkpoint and state.settings.get(HELD_OUT_KEY) != job.settings.get(HELD_OUT_KEY):
+        notices.append(
+            f"{HELD_OUT_KEY} has changed: scores after step {state.step} are of other pairs."
+        )
     wanted = state.consumed_samples + (train.steps - state.step) * train.global_batch_size
     state.segments = extend_segments(state.segments, wanted)
     state.decay_steps, state.settings = decay_steps(train), job.settings
@@ -248,7 +257,10 @@ class _Loop:
         train = self.train
         ahead = step_seconds * (1 + self.probe_is_due())  # the probe takes a step at most
         out_of_time = time.time() + ahead + self.saver.seconds > self.job.deadline
-        overdue = (time.monotonic() - self.saved_at) / 60 > (train.save_every_minutes or math.inf)
+        minutes = train.save_every_minutes or math.inf
+        if self.validator.scores_after_next_step():  # that is slow, and no signal interrupts it
+            minutes = min(minutes, UNSAVED_MINUTES_AT_SCORING)
+        overdue = (time.monotonic() - self.saved_at) / 60 > minutes
         return stop_requested() or out_of_time, overdue or self.state.step % train.save_every == 0
 
     def save(self, is_last: bool, wait: bool) -> None:
@@ -279,7 +291,10 @@ class _Loop:
                 set_aside(checkpoints[step], "diverged")
         self.mesh.barrier()
         kept = f"The last good checkpoint is {checkpoints[good[-1]]}. " if good else ""
+        remedy = "Lower train.lr"
+        if self.trainer.arithmetic.precision == "fp16":
+            remedy += ", or set a train.precision with more range than fp16,"
         raise UserError(
             f"training diverged at step {first_bad}: since then the loss or its gradient has been "
-            f"infinite, NaN, or far worse than guessing. {kept}Lower train.lr and run again."
+            f"infinite, NaN, or far worse than guessing. {kept}{remedy} and run again."
         )

@@ -16,6 +16,7 @@ from snakelm.models.t5 import T5Architecture
 from snakelm.train.job import Job
 
 _UNIGRAM_TOKENS = 50_000_000
+_SAMPLES_AT_ONCE = 256
 
 
 def stack_examples(
@@ -94,8 +95,7 @@ class Corpus:
         """The validation loss of token counts from the training split, each raised by one."""
         if not samples:
             return None
-        labels = self.read(self.validation(samples), range(samples))["labels"]
-        return _unigram_loss(labels, self._tokens, self._train, self._architecture)
+        return _unigram_loss(self, samples, self._tokens, self._train, self._architecture)
 
     def _samples_in(self, sequences: range) -> int:
         return (len(self._tokens.span(sequences)) - 1) // (self._architecture.text_length - 1)
@@ -154,9 +154,8 @@ class PairCorpus:
     def unigram_loss(self, samples: int) -> float | None:
         if not samples:
             return None
-        order, one = self.validation(samples), self._architecture.pair_example
-        labels = np.stack([one(*order[position])["labels"] for position in range(samples)])
-        return _unigram_loss(labels, self._tokens, range(2 * len(self._train)), self._architecture)
+        counted = range(2 * len(self._train))
+        return _unigram_loss(self, samples, self._tokens, counted, self._architecture)
 
 
 def open_corpus(job: Job) -> AnyCorpus:
@@ -173,13 +172,16 @@ def _check_ids(ids: np.ndarray, job: Job) -> None:
 
 
 def _unigram_loss(
-    labels: np.ndarray, tokens: TokenFile, counted: range, architecture: Architecture
+    corpus: AnyCorpus, samples: int, tokens: TokenFile, counted: range, architecture: Architecture
 ) -> float:
+    order, wanted = corpus.validation(samples), np.zeros(architecture.vocab_size, np.int64)
+    for first in range(0, samples, _SAMPLES_AT_ONCE):
+        labels = corpus.read(order, range(samples)[first : first + _SAMPLES_AT_ONCE])["labels"]
+        wanted += np.bincount(labels[labels != IGNORED_LABEL], minlength=len(wanted))
+    shares, markers = wanted / wanted.sum(), np.unique(np.array(architecture.marker_ids, int))
     counts = 1 + count_tokens(tokens, counted, architecture.vocab_size, _UNIGRAM_TOKENS)
-    labels = labels[labels != IGNORED_LABEL]
     # No text has the markers that a task adds. They get their true share.
-    is_marker = np.isin(labels, architecture.marker_ids)
-    own_share = np.bincount(labels)[labels] / len(labels)
-    text_share = (1 - is_marker.mean()) * counts[labels] / counts.sum()
-    chances = np.where(is_marker, own_share, text_share)
-    return float(-np.log(chances).mean())
+    chances = (1 - shares[markers].sum()) * counts / counts.sum()
+    chances[markers] = shares[markers]
+    seen = wanted > 0
+    return float(-shares[seen] @ np.log(chances[seen]))

@@ -20,7 +20,7 @@ from snakelm.train.rouge import SCORES, Rouge, needs_characters
 from snakelm.train.trainer import Trainer
 
 SHOWN_PAIRS = 4
-_BATCHES_AT_ONCE = 8  # global ones, between two signs of progress
+_BATCHES_AT_ONCE = 8  # global ones, after which the replicas compare notes
 
 
 class LiveWeights:
@@ -104,6 +104,7 @@ class Scorer:
                 batch_size=self._run.micro_batch_size,
                 dtype="fp32" if precision == "tf32" else precision,
                 tokenizer=self._tokenizer,
+                tick=tick,
             )
             references = [self._references[row] for row in chunk]
             results = list(zip(sources, references, written, strict=True))
