@@ -39,15 +39,13 @@ class Validator:
 
     def is_due(self, stopping: bool) -> bool:
         """Scores can end a run, so those that a stop put off are made up for a step later."""
-        return self._is_due(self.state.step, stopping)
-
-    def scores_after_next_step(self) -> bool:
-        return self.scorer is not None and self._is_due(self.state.step + 1, stopping=False)
-
-    def _is_due(self, step: int, stopping: bool) -> bool:
-        period = self.train.eval_every
+        step, period = self.state.step, self.train.eval_every
         last = (self.state.scored_step or 0) if self.scorer else step - 1
         return step == self.train.steps or (step // period > last // period and not stopping)
+
+    def scores_after_next_step(self) -> bool:
+        step, train = self.state.step + 1, self.train
+        return self.scorer is not None and (step % train.eval_every == 0 or step == train.steps)
 
     def validate(self) -> None:
         state, started = self.state, time.perf_counter()
