@@ -151,3 +151,47 @@ def test_a_sweep_answers_how_it_scales(efficiency, status):
     ]
     answer = answer_questions(None, [], SweepMetrics(rows=rows))[-1]
     assert (answer.status, f"{efficiency:.1%}" in answer.answer) == (status, True)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "speedup", "status"), [(1, 0.9, "fine"), (1, 0.5, "attention"), (2, 0.9, "attention")]
+)
+def test_on_cpus_a_sweep_is_judged_by_its_hosts(hosts, speedup, status):
+    usual = {"micro_batch_size": 4, "global_batch_size": 4, "status": "measured", "baseline": "a"}
+    rows = [
+        SweepRow(name=name, layout=name, devices=n, cpu_hosts=h, speedup=s, **usual)
+        for name, n, h, s in (("a", 1, 1, 1.0), ("b", 2, hosts, speedup))
+    ]
+    rows[1].scaling_efficiency = speedup / 2
+    assert answer_questions(None, [], SweepMetrics(rows=rows))[-1].status == status
+
+
+def test_a_first_release_run_resumed_for_its_warm_up_alone_is_reported(run):
+    run.train(steps=10)
+    run.start(resumed_from=10)
+    run.steps(11, 12, warmup=True)
+    run.emit("probe", forward_seconds=STEP / 4)
+    run.record_training(12)
+    metrics = metrics_of(run)
+    assert metrics.train.step_parts is None
+    assert "The bare model takes" in metrics.answers[2].answer
+
+
+def test_remedies_name_only_changes_that_the_run_would_accept(run):
+    trained(run, parts={"optimizer": 0.4, "communication": 0.3}, data_seconds=STEP / 4)
+    assert "new run" not in str(words(metrics_of(run)))
+    in_epochs = RUN.model_copy(update={"train": RUN.train.model_copy(update={"epochs": 1})})
+    found = words(metrics_of(run, in_epochs))
+    assert "(in a new run)" in found["tiny_batch"]
+    assert "(in a new run)" in found["communication"]
+    assert "data.prefix" not in str(found)
+
+
+def test_a_low_share_of_a_measured_ceiling_is_put_down_to_unsteady_sharing(run):
+    run.profile("New", fp16=2e13)
+    trained(run, rate=30, probe=4, tags={"device_name": "New"})
+    assert "because of the loop" in words(metrics_of(run))["outside_band"]
+    run.steps(7, 10, rate=15, rank_seconds=[1] * 4)
+    found = words(metrics_of(run))["outside_band"]
+    assert "probably because of a shared machine" in found
+    assert "Measure again" in found

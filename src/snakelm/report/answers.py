@@ -1,9 +1,9 @@
 """The six questions that a reviewer asks of an MFU, each answered whatever the outcome."""
 
-from snakelm.report.evidence import BAND_WORDS, Evidence
+from snakelm.report.evidence import BAND_WORDS, SHARING, Evidence
 from snakelm.report.history import FEWEST_STEPS_FOR_SPREAD
 from snakelm.report.schema import Answer, Finding, FindingKind, Status, Topic
-from snakelm.report.sweep import SweepMetrics
+from snakelm.report.sweep import SweepMetrics, SweepRow
 from snakelm.report.wording import figure, memory, percent, scaled
 
 QUESTIONS: dict[Topic, str] = {
@@ -74,7 +74,8 @@ def _cause(evidence: Evidence, found: _Found) -> _Reply:
     if cause is None or "wrong_peak" in found:
         return "not_measured", f"Without a sound peak, neither can be called slow. {words}"
     if evidence.is_below_band:
-        return "attention", f"{cause[0].capitalize()}. {words}"
+        culprit = f"Probably neither, but {SHARING}" if cause[0] == SHARING else cause[0]
+        return "attention", f"{culprit.capitalize()}. {words}"
     if loader:
         return "attention", f"The MFU is not low, but the loop waits for its data. {words}"
     return "fine", f"It is not low. {words}"
@@ -123,5 +124,14 @@ def _scaling(sweep: SweepMetrics | None) -> _Reply:
         f"efficiency of {percent(row.scaling_efficiency)}"
         for row in rows
     )
-    scales = all((row.scaling_efficiency or 0) >= SCALING_EFFICIENCY for row in rows)
+    hardware = {row.name: _hardware(row) for row in sweep.rows}
+    scales = all(
+        (row.speedup or 0) >= SCALING_EFFICIENCY * _hardware(row) / hardware[row.baseline or ""]
+        for row in rows
+    )
     return "fine" if scales else "attention", " ".join([f"{words}.", *sweep.notes])
+
+
+def _hardware(row: SweepRow) -> int:
+    """On CPUs, more ranks on a host bring no more of it."""
+    return row.cpu_hosts or row.devices

@@ -15,6 +15,13 @@ SLOW_RANK_FACTOR = 1.3  # over the ranks with the same work
 SLOW_STAGE_FACTOR = 2.0  # over other stages, whose work differs in kind
 SLOW_RANK_STEPS = 0.8  # the share of steps in which it must be that slow
 FEWEST_STEPS_FOR_RANKS = 4
+STEP_SPREAD = 0.3
+CORE_WAIT_SHARE = 0.1
+SHARING = "a shared machine"
+MEASURE_ALONE = (
+    "Measure again on a machine that runs nothing else: on a cluster, set `exclusive` in "
+    "config/site.yaml."
+)
 _LOOP_PARTS = {
     "communication": "communication",
     "pipeline_idle": "an idle pipeline",
@@ -65,6 +72,16 @@ class Evidence:
         }
         return "".join(f" {reason}" for reason, applies in reasons.items() if applies)
 
+    @property
+    def looks_shared(self) -> bool:
+        spread, waiting = self.train.step_spread or 0, self.train.core_wait_share or 0
+        return spread >= STEP_SPREAD or waiting >= CORE_WAIT_SHARE
+
+    @property
+    def for_a_new_batch(self) -> str:
+        """To append to a change of the global batch, which epochs cannot be resumed with."""
+        return " (in a new run)" if self.run.train.epochs else ""
+
     def share(self, part: str) -> float:
         """Of a step's time, checkpoints aside. It is 0 if that part was not measured."""
         train = self.train
@@ -105,6 +122,11 @@ class Evidence:
         probe, mfu, rate = self.train.probe, self.train.mfu, self.train.p_core
         if not (probe and probe.mfu and mfu and rate):
             return None
+        if self.device.peak_measured and self.looks_shared:
+            return SHARING, (
+                "Other work probably slowed the steps: the ceiling is a best moment, and training "
+                f"a mean. {self.probe_words()}"
+            )
         culprit = "the model" if probe.mfu < BAND[0] else "the loop"
         if culprit == "the model" and rate < probe.samples_per_second / 2:
             culprit = "both the model and the loop"
@@ -112,13 +134,15 @@ class Evidence:
 
     def probe_words(self) -> str:
         probe, parts, rate = self.train.probe, self.train.step_parts, self.train.p_core
-        assert probe and parts and rate
+        assert probe and rate
         worth = f", an MFU of {percent(probe.mfu)}" if probe.mfu else ""
         words = (
             f"The bare model takes {milliseconds(probe.forward_seconds)} for a micro-batch's "
             f"forward pass. At three such passes it would train {figure(probe.samples_per_second)} "
             f"samples/s{worth}. Training reached {figure(rate)}."
         )
+        if parts is None:  # the timed steps are those of an earlier release
+            return words
         bare_seconds = self.setup.global_batch_size / probe.samples_per_second
         costs = {name: self.share(part) for part, name in _LOOP_PARTS.items()}
         beyond = "compute beyond those passes (backward, dropout, recomputation)"

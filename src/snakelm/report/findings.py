@@ -4,7 +4,14 @@ import math
 from statistics import median
 from typing import get_args
 
-from snakelm.report.evidence import BAND, Evidence, milliseconds
+from snakelm.report.evidence import (
+    BAND,
+    CORE_WAIT_SHARE,
+    MEASURE_ALONE,
+    STEP_SPREAD,
+    Evidence,
+    milliseconds,
+)
 from snakelm.report.mfu_findings import check_band, check_peak
 from snakelm.report.schema import Finding, Severity
 from snakelm.report.wording import figure, memory, percent
@@ -15,14 +22,8 @@ WAITING_SHARE = 0.2  # for communication, and for an idle pipeline
 CHECKPOINT_SHARE = 0.1
 PADDING_SHARE = 0.2
 MEMORY_SHARE = 0.5
-STEP_SPREAD = 0.3
-CORE_WAIT_SHARE = 0.1
 FEWEST_TOKENS = {"cpu": 128, "accelerator": 2048}  # in a micro-batch
 _MOST_RANKS_NAMED = 8
-_MEASURE_ALONE = (
-    "Measure again on a machine that runs nothing else: on a cluster, set `exclusive` in "
-    "config/site.yaml."
-)
 
 
 def find_all(evidence: Evidence) -> list[Finding]:
@@ -52,13 +53,15 @@ def _spent(evidence: Evidence, part: str) -> str:
 def _slow_loader(evidence: Evidence) -> Finding | None:
     if evidence.share("data") < LOADER_SHARE:
         return None
+    data = evidence.run.data
+    setting = "data.prefix" if data and data.prefix else "SNAKELM_DATA_DIR"
     return Finding(
         kind="slow_loader",
         severity="warning",
         title="Training waits for its data",
         evidence=f"Fetching samples takes {_spent(evidence, 'data')}. The MFU leaves that time "
         "out, and p_train has it.",
-        remedy="Keep the token files on a local or faster disk (data.prefix, or SNAKELM_DATA_DIR).",
+        remedy=f"Keep the token files on a local or faster disk, and point {setting} there.",
     )
 
 
@@ -97,12 +100,14 @@ def _tiny_batch(evidence: Evidence) -> Finding | None:
         remedy = f"Raise train.micro_batch_size to {size} or more, as far as memory allows"
         if setup.global_batch_size % (size * setup.parallel.data):
             remedy += f", and train.global_batch_size to a multiple of {size * setup.parallel.data}"
+            remedy += evidence.for_a_new_batch
     elif evidence.share("optimizer") > OPTIMIZER_SHARE:
         facts = (
             f"The optimiser, whose cost does not depend on the batch, takes "
             f"{_spent(evidence, 'optimizer')}."
         )
         remedy = f"Raise train.global_batch_size from {setup.global_batch_size}"
+        remedy += evidence.for_a_new_batch
     else:
         return None
     return Finding(
@@ -129,8 +134,8 @@ def _pipeline_idle(evidence: Evidence) -> Finding | None:
         evidence=f"A stage idles for {_spent(evidence, 'pipeline_idle')}. With {batches} "
         f"micro-batches on {layout.pipeline} ranks, even equal stages idle {percent(least)}.",
         remedy=f"Make {max(4 * layout.pipeline, 2 * batches)} or more micro-batches, through a "
-        "larger train.global_batch_size or a smaller train.micro_batch_size. Or lower "
-        f"parallel.pipeline{interleave}.",
+        f"larger train.global_batch_size{evidence.for_a_new_batch} or a smaller "
+        f"train.micro_batch_size. Or lower parallel.pipeline{interleave}.",
     )
 
 
@@ -141,9 +146,8 @@ def _communication(evidence: Evidence) -> Finding | None:
     changes = {
         "Lower parallel.tensor, which exchanges activations in every layer.": layout.tensor > 1,
         "Set parallel.zero to 1, which exchanges once a step.": layout.zero > 1,
-        "Raise train.global_batch_size, for more work between exchanges of gradients.": (
-            layout.data * layout.pipeline > 1
-        ),
+        f"Raise train.global_batch_size{evidence.for_a_new_batch}, for more work between "
+        "exchanges of gradients.": layout.data * layout.pipeline > 1,
         "`snakelm doctor` measures the links.": True,
     }
     return Finding(
@@ -166,7 +170,7 @@ def _shared_cores(evidence: Evidence) -> Finding | None:
         title="Ranks wait for a CPU core",
         evidence=f"For {percent(share)} of a step, a rank was ready to run and its cores were "
         "taken: by other programs, or by more ranks and threads than there are cores.",
-        remedy=f"{_MEASURE_ALONE} Give each rank a core of its own.",
+        remedy=f"{MEASURE_ALONE} Give each rank a core of its own.",
     )
 
 
@@ -183,7 +187,7 @@ def _unsteady_steps(evidence: Evidence) -> Finding | None:
         evidence=f"Every step does the same work, but their times spread by {percent(spread)} "
         f"around {milliseconds(median(seconds))}. At the pace of the fastest tenth, training "
         f"would be {figure(evidence.step_seconds / fast)} times as fast.",
-        remedy=_MEASURE_ALONE,
+        remedy=MEASURE_ALONE,
     )
 
 
@@ -228,6 +232,7 @@ def _memory_to_spare(evidence: Evidence) -> Finding | None:
     remedy = f"Try train.micro_batch_size {2 * setup.micro_batch_size}"
     if setup.global_batch_size % (2 * setup.micro_batch_size * setup.parallel.data):
         remedy += f" with train.global_batch_size {2 * setup.global_batch_size}"
+        remedy += evidence.for_a_new_batch
     return Finding(
         kind="memory_to_spare",
         severity="warning" if evidence.is_below_band else "note",

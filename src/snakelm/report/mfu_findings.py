@@ -1,6 +1,6 @@
 """Findings about the MFU itself: whether its peak is sound, and whether it lies in the band."""
 
-from snakelm.report.evidence import BAND, BAND_WORDS, Evidence
+from snakelm.report.evidence import BAND, BAND_WORDS, MEASURE_ALONE, SHARING, Evidence
 from snakelm.report.schema import Finding, Severity
 from snakelm.report.wording import percent, scaled
 
@@ -65,18 +65,20 @@ def check_band(evidence: Evidence) -> Finding | None:
         "parallel.tensor), and use its fastest train.precision and fused train.attention."
     )
     for_loop = (
-        "Raise train.global_batch_size, which spreads the costs of a step. Turn train.recompute "
-        "off if memory allows. measure.trace_steps shows the rest."
+        f"Raise train.global_batch_size{evidence.for_a_new_batch}, which spreads the costs of a "
+        "step. Turn train.recompute off if memory allows. measure.trace_steps shows the rest."
     )
     remedies = {
         "": "Train some more steps with measure.probe on, to tell the model from the loop.",
         "the model": for_model,
         "the loop": for_loop,
+        SHARING: MEASURE_ALONE,
     }
+    because = "probably because" if culprit == SHARING else "because"
     return Finding(
         kind="outside_band",
         severity="warning",
-        title="The MFU is low" + (f", because of {culprit}" if culprit else ""),
+        title="The MFU is low" + (f", {because} of {culprit}" if culprit else ""),
         evidence=f"{percent(mfu)} is below {BAND_WORDS}.{caveat} {proof}",
         remedy=remedies.get(culprit, f"{for_model} {for_loop}"),
     )

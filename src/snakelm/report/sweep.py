@@ -32,6 +32,7 @@ class SweepRow(BaseModel):
     global_batch_size: int
     status: Literal["measured", "out of memory", "not run"]
     problem: str | None = None  # why figures are missing, or cannot be right
+    cpu_hosts: int | None = None  # the hosts whose cores the ranks share, if they ran on CPUs
     device_name: str | None = None
     precision: Precision | None = None
     timed_steps: int | None = None
@@ -142,6 +143,7 @@ def _row(job: _Job, jobs: list[_Job]) -> SweepRow:
         **asked,
         status="measured",
         problem=basis_problem(hardware, mfu),
+        cpu_hosts=hardware.cpu_hosts,
         device_name=hardware.device_name,
         precision=hardware.precision,
         timed_steps=speed.timed_steps,
