@@ -13,6 +13,7 @@ STEPS = (
     "inference",
     "report",
 )
+TWIN = "rehearsal"  # the folder of a run's small twin, inside the run's own
 
 
 def shipped_project() -> Path:
@@ -30,7 +31,22 @@ class RunFolder:
 
     @property
     def name(self) -> str:
-        return self.root.absolute().name
+        return f"{self.twin_of.name}/{TWIN}" if self.twin_of else self.root.absolute().name
+
+    @property
+    def twin(self) -> "RunFolder":
+        return RunFolder(self.root / TWIN)
+
+    @property
+    def twin_of(self) -> "RunFolder | None":
+        """The real run's folder, if this is a twin's."""
+        is_twin = self.root.absolute().match(f"results/*/{TWIN}")
+        return RunFolder(self.root.parent) if is_twin else None
+
+    @property
+    def plan(self) -> Path:
+        """What was predicted before the run was queued."""
+        return self.root / "plan.json"
 
     @property
     def config(self) -> Path:

@@ -139,6 +139,7 @@ class RunConfig(Section):
     inference: InferenceConfig = InferenceConfig()
     measure: MeasureConfig = MeasureConfig()
     sweep: SweepConfig | None = None
+    needs_accelerators: bool = False  # where they are lacking, the workflow only rehearses it
 
     @property
     def trains(self) -> bool:

@@ -58,6 +58,7 @@ class Trained(Record):
     scores: dict[str, float] = {}  # rouge1, rouge2, rougeL and rougeLsum, times 100
     reached_target: bool | None = None  # None without a target
     samples: list[ScoredPair] = []  # the first few behind `scores`
+    epochs: int | None = None  # that were asked for, if the length was given so
 
 
 class GeneratedText(BaseModel):

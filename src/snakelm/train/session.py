@@ -108,4 +108,5 @@ def _describe_result(job: Job, corpus: AnyCorpus) -> Trained:
         scores=state.scores,
         reached_target=None if target is None else has_reached(state, target),
         samples=state.samples,
+        epochs=job.run.train.epochs,
     )

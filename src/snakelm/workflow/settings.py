@@ -61,7 +61,7 @@ def _how_it_ended(trained: Trained, train: TrainConfig) -> dict[str, Any]:
     if trained.reached_target and not is_met:
         return {"train.target_rouge1": trained.scores["rouge1"]}
     if train.epochs:
-        return {}
+        return {"train.epochs": train.epochs if is_met else trained.epochs}
     return {"train.steps": max(trained.steps, train.steps) if is_met else trained.steps}
 
 
