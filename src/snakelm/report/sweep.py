@@ -65,6 +65,7 @@ class PointOutcome(Record):
     flops_per_sample: int = 0
     ceiling_flops: float | None = None  # measured, where the device table has no peak
     out_of_memory: str | None = None  # the line of the log that says so
+    obstacle: str | None = None  # why the machines at hand could not take the job
 
 
 def point_settings(run: RunConfig) -> dict[str, Any]:
@@ -116,7 +117,7 @@ class _Job(NamedTuple):
     def read(cls, folder: RunFolder, point: Point) -> "_Job":
         outcome = current_outcome(folder, point)
         history = History()
-        if outcome and not outcome.out_of_memory:
+        if outcome and not (outcome.out_of_memory or outcome.obstacle):
             history = read_history(point.folder(folder).events("pretrain"))
         return cls(point, outcome, history, history.throughput())
 
@@ -134,6 +135,8 @@ def _row(job: _Job, jobs: list[_Job]) -> SweepRow:
     }
     if outcome and outcome.out_of_memory:
         return SweepRow(**asked, status="out of memory", problem=outcome.out_of_memory)
+    if outcome and outcome.obstacle:
+        return SweepRow(**asked, status="not run", problem=outcome.obstacle)
     if not (outcome and speed):
         return SweepRow(**asked, status="not run", problem="It has not run with these settings.")
     hardware, memory = speed.setup.hardware, history.memory()
