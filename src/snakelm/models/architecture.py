@@ -11,6 +11,7 @@ import numpy as np
 
 from snakelm.config import ModelConfig
 from snakelm.errors import UserError
+from snakelm.models.footprint import Footprint, Operation
 from snakelm.models.prompting import Prompting
 
 if TYPE_CHECKING:
@@ -213,6 +214,48 @@ class Architecture(ABC):
     def head_flops(self) -> int:
         """Forward FLOPs of the output layer, for one sample."""
         return 2 * self.config.seq_length * self.config.hidden_size * self.padded_vocab_size
+
+    @property
+    def output_length(self) -> int:
+        """How many of a sample's tokens reach the output layer."""
+        return self.config.seq_length
+
+    @property
+    def stacks(self) -> list[range]:
+        """The runs of layers that are alike."""
+        return [range(self.config.layers)]
+
+    def layers_of(self, name: str) -> range:
+        """The layers that a weight goes with: a stage that has any of them holds it.
+
+        The last stage also holds a tied weight.
+        """
+        if name.startswith("blocks."):
+            layer = int(name.split(".")[1])
+        else:
+            layer = 0 if name in ("tokens.weight", "positions.weight") else self.config.depth - 1
+        return self.weights[name].layers or range(layer, layer + 1)
+
+    def layer_length(self, layer: int) -> int:
+        """How many of a sample's tokens pass through a layer."""
+        return self.config.seq_length
+
+    def layer_operations(self, layer: int, sizes: Footprint, length: int) -> list[Operation]:
+        """The memory that a layer takes for `length` tokens, in the order of its forward pass."""
+        norm = sizes.layer_norm(length)
+        attention = sizes.causal_attention(length, self.has_context, rotary=False)
+        return [norm, *attention, norm, *sizes.mlp(length, gated=False)]
+
+    def stack_operations(
+        self, layers: range, sizes: Footprint, recompute: bool
+    ) -> tuple[Operation, list[Operation]]:
+        """What these layers of one stack share, and what follows them on their stage."""
+        is_last = layers.stop == self.config.depth
+        return Operation(0), [sizes.layer_norm(self.output_length)] * is_last
+
+    def cache_slots(self, layer: int, prompt: int, generated: int) -> int:
+        """For how many tokens a layer stores keys and values, while it continues one prompt."""
+        return prompt + generated
 
     @abstractmethod
     def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":

@@ -7,6 +7,7 @@ import numpy as np
 
 from snakelm.config import ModelConfig
 from snakelm.models.architecture import Architecture, Example, Weight
+from snakelm.models.footprint import Footprint, Operation
 from snakelm.models.glm.infilling import infilling_example
 from snakelm.models.glm.markers import ICETK_IDS, ICETK_ROWS, Markers, markers_for
 from snakelm.models.glm.prompting import BlankFilling
@@ -45,6 +46,11 @@ class GLMArchitecture(Architecture):
             **self.blocks(gated=True),
             **self.norm("final_norm"),
         }
+
+    def layer_operations(self, layer: int, sizes: Footprint, length: int) -> list[Operation]:
+        norm = sizes.layer_norm(length)
+        attention = sizes.causal_attention(length, self.has_context, rotary=True)
+        return [norm, *attention, norm, *sizes.mlp(length, gated=True)]
 
     def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":
         import torch

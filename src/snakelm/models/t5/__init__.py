@@ -11,6 +11,7 @@ from snakelm.config import ModelConfig
 from snakelm.errors import UserError
 from snakelm.kernels import IGNORED_LABEL
 from snakelm.models.architecture import Architecture, Example, Fused, Weight, with_vocabulary
+from snakelm.models.footprint import Footprint, Operation
 from snakelm.models.t5.prompting import SourceToTarget
 from snakelm.models.t5.spans import SENTINELS, Corruption
 
@@ -155,6 +156,47 @@ class T5Architecture(Architecture):
 
     def head_flops(self) -> int:
         return self._head_flops_per_token * self.target_length
+
+    @property
+    def output_length(self) -> int:
+        return self.target_length
+
+    @property
+    def stacks(self) -> list[range]:
+        return [self.encoder, self.decoder]
+
+    def layers_of(self, name: str) -> range:
+        return self.encoder[-1:] if name == "encoder_norm.weight" else super().layers_of(name)
+
+    def layer_length(self, layer: int) -> int:
+        return self.config.seq_length if layer in self.encoder else self.target_length
+
+    def layer_operations(self, layer: int, sizes: Footprint, length: int) -> list[Operation]:
+        config, norm = self.config, sizes.rms_norm(length)
+        cross = [norm, *sizes.biased_attention(length, config.seq_length)]
+        mlp = sizes.mlp(length, bool(config.gated), config.dropout_at("residual"))
+        return [norm, *sizes.biased_attention(length), *cross * (layer in self.decoder), norm, *mlp]
+
+    def stack_operations(
+        self, layers: range, sizes: Footprint, recompute: bool
+    ) -> tuple[Operation, list[Operation]]:
+        """The layers share a bias on the scores, and a decoder's the source. Both get gradients."""
+        config, length = self.config, self.layer_length(layers.start)
+        bias, source = sizes.scores(length, length) * sizes.itemsize, 0
+        if layers.start in self.decoder:  # its bias has no padding, so one serves all samples
+            bias, source = bias // sizes.samples, sizes.stream(config.seq_length)
+        keeps_bias = recompute or (sizes.attention == "fused" and not sizes.on_cpu)
+        keeps_source = recompute or not (sizes.sequence and sizes.tensor > 1)
+        kept = bias * keeps_bias + source * keeps_source
+        ending = [
+            sizes.rms_norm(length),
+            sizes.dropout(sizes.stream(length), config.dropout_at("embedding")),
+        ]
+        ends = layers.stop in (self.encoder.stop, self.decoder.stop)
+        return Operation(kept, bias + source, bias + source), ending * ends
+
+    def cache_slots(self, layer: int, prompt: int, generated: int) -> int:
+        return (prompt + 1 + generated) * (layer in self.decoder)
 
     def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":
         import torch

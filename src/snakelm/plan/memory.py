@@ -1,0 +1,233 @@
+"""The most memory that a device needs, in training and in generation."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from snakelm.config import InferenceConfig, ParallelConfig, Precision, RunConfig
+from snakelm.models import Architecture, Weight
+from snakelm.models.footprint import Footprint
+from snakelm.plan.holdings import holdings, local_shape, other_weights, stack_weights, stage_layers
+from snakelm.plan.ledger import Ledger
+from snakelm.plan.passes import StagePasses
+
+if TYPE_CHECKING:
+    from snakelm.kernels.attention import AttentionKind
+
+_ITEMSIZES: dict[Precision, int] = {"fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2}
+
+_GIB = 2**30
+_CONTEXT_GIB, _CPU_PROCESS_GIB = 0.75, 0.4  # the runtime with its kernels; Python with PyTorch
+_AXIS_GIB = 0.25  # the buffers of the collectives along one parallel axis
+_FRAGMENTATION = 0.1  # of the tensors that come and go
+_LASTING = ("master_weights", "optimizer", "weights")
+
+# As in kernels/, which imports torch: bits and columns to a scale, and weights expanded at a time.
+_QUANTIZED = {"int8": (8, 64), "int4": (4, 32)}
+_SMALLEST_GROUP = 8
+_CPU_EXPANDED, _EXPANDED = 1 << 19, 1 << 24
+_PROMPT_MARKERS = 4  # the most tokens that a family adds to a prompt
+
+
+class Memory(BaseModel):
+    """Of one device, at its peak."""
+
+    pipeline_rank: int
+    kinds: dict[str, int]  # the bytes in tensors, at that moment
+    tensor_bytes: int
+    allowance_bytes: int  # for what is no tensor. It is assumed, and not worked out
+    allowance: str  # the assumption, in words
+    total_bytes: int
+
+
+def training_memory(
+    run: RunConfig,
+    architecture: Architecture,
+    precision: Precision,
+    attention: "AttentionKind",
+    device_type: str,
+) -> Memory:
+    """Of the place in the pipeline that needs most."""
+    ranks = training_memory_by_rank(run, architecture, precision, attention, device_type)
+    return max(ranks, key=lambda memory: memory.total_bytes)
+
+
+def training_memory_by_rank(
+    run: RunConfig,
+    architecture: Architecture,
+    precision: Precision,
+    attention: "AttentionKind",
+    device_type: str,
+) -> list[Memory]:
+    """Of each place in the pipeline."""
+    layout, on_cpu = run.parallel, device_type == "cpu"
+    sizes = Footprint(
+        architecture.config,
+        run.micro_batch_size,
+        _ITEMSIZES[precision],
+        layout.tensor,
+        layout.sequence,
+        attention,
+        on_cpu,
+    )
+    axes = sum(ranks > 1 for ranks in (layout.data, layout.tensor, layout.pipeline))
+    return [
+        _with_allowance(rank, _step(run, architecture, sizes, rank).at_peak(), axes, on_cpu)
+        for rank in range(layout.pipeline)
+    ]
+
+
+def _step(run: RunConfig, architecture: Architecture, sizes: Footprint, rank: int) -> Ledger:
+    layout, count, ledger = run.parallel, run.micro_batches, Ledger()
+    shards = layout.data if layout.zero else 1
+    held = holdings(architecture, layout.stages, layout.tensor, shards)[rank :: layout.pipeline]
+    master = 4 * sum(holding.count for holding in held) // shards
+    ledger.add("master_weights", master)
+    ledger.add("optimizer", 2 * master)
+    ledger.add("buffers", 16 * count * sizes.samples * architecture.tokens_per_sample)  # the ids
+    stages = [StagePasses(run, architecture, holding, sizes) for holding in held]
+    if layout.pipeline == 1:
+        for index in range(turns := min(count, 3)):  # those between the first and last are alike
+            ledger.replay(stages[0].forward(first=index == 0))
+            ledger.replay(stages[0].backward(first=index == 0, last=index == turns - 1))
+        return ledger
+
+    # A stage has a buffer for each micro-batch that it receives, in each direction.
+    neighbours = 2 * len(stages) - (rank == 0) - (rank == layout.pipeline - 1)
+    ledger.add("buffers", neighbours * count * sizes.stream(architecture.tokens_per_sample))
+    passes: dict[tuple[bool, int, bool], Ledger] = {}
+    done: Counter[tuple[bool, int]] = Counter()
+    for is_forward, stage in _schedule(layout, count, rank):
+        first = not done[is_forward, stage]
+        done[is_forward, stage] += 1
+        if (key := (is_forward, stage, first)) not in passes:
+            own = stages[stage]
+            passes[key] = own.forward(first) if is_forward else own.backward(first, last=False)
+        ledger.replay(passes[key])
+        if not is_forward and done[False, stage] == done[True, stage] == _turns(layout, count):
+            ledger.replay(stages[stage].reduction())
+    return ledger
+
+
+def _round(layout: ParallelConfig, count: int) -> int:
+    """How many micro-batches an interleaved stage takes before the rank turns to its next."""
+    return count // max(1, count // layout.pipeline)
+
+
+def _turns(layout: ParallelConfig, count: int) -> int:
+    """So many micro-batches reach the steady state. More would change no peak."""
+    return min(count, 4 * _round(layout, count))
+
+
+def _schedule(layout: ParallelConfig, count: int, rank: int) -> Iterator[tuple[bool, int]]:
+    """A rank's passes in PyTorch's order: whether each is forward, and through which own stage."""
+    stages, size = layout.stages // layout.pipeline, _round(layout, count)
+    later, total = layout.pipeline - 1 - rank, stages * _turns(layout, count)
+    is_plain = stages == 1 and count >= layout.pipeline
+    ahead = min(total, later if is_plain else (stages - 1) * size + 2 * later)
+    for index in range(total + ahead):
+        if index < total:
+            yield True, index // size % stages
+        if index >= ahead:
+            yield False, stages - 1 - (index - ahead) // size % stages
+
+
+def inference_memory(
+    run: RunConfig,
+    architecture: Architecture,
+    precision: Precision,
+    attention: "AttentionKind",
+    device_type: str,
+    prompt_tokens: int | None = None,
+    prompts: int | None = None,
+) -> Memory:
+    """Of the stage that needs most, for a batch of `prompts` of which the longest is given.
+
+    Unless given, both are bounds from the run's own prompts.
+    """
+    settings, config, on_cpu = run.inference, architecture.config, device_type == "cpu"
+    most, longest = _prompt_bounds(settings, config.seq_length)
+    batch = min(prompts or most, settings.batch_size)
+    length = min(prompt_tokens or longest, config.seq_length)
+    new = settings.max_new_tokens
+    if not architecture.has_encoder:  # then the two share the positions
+        new = min(new, config.seq_length - length)
+    plain = config.model_copy(update={"dropout": 0.0, "attention_dropout": None})
+    sizes = Footprint(plain, batch, _ITEMSIZES[precision], settings.tensor, False, attention, False)
+
+    # The prompts pass through the first stack at once. Later steps have a token for each beam.
+    shared = sizes.scores(length, length) * sizes.itemsize * architecture.has_encoder
+    operations = architecture.layer_operations(0, sizes, length)
+    prefill = 2 * sizes.stream(length) + shared + max(each.forward for each in operations)
+    # Sampling sorts the scores, and keeps each one's index and probability.
+    choosing = 32 * batch * settings.beams * architecture.padded_vocab_size
+    expanded = 0
+    if settings.quantize:
+        largest = max(each.weights for each in operations)
+        expanded = min(largest, _CPU_EXPANDED if on_cpu else _EXPANDED) * (sizes.itemsize + 2)
+
+    def stored(weight: Weight, in_layer: bool) -> int:
+        shape = local_shape(weight, settings.tensor)
+        if not (settings.quantize and in_layer and len(shape) == 2):
+            return math.prod(shape) * sizes.itemsize
+        bits, columns = _QUANTIZED[settings.quantize]
+        group = math.gcd(weight.shape[1], columns)
+        scales = shape[1] // math.gcd(group, shape[1]) if group >= _SMALLEST_GROUP else 1
+        # Weights that we trained are in fp32, and so are their scales.
+        scale_size = 2 if precision == "fp16" and not (run.trains or on_cpu) else 4
+        return shape[0] * (math.ceil(shape[1] * bits / 8) + scales * scale_size)
+
+    ranks, axes = [], (settings.tensor > 1) + (settings.pipeline > 1)
+    for rank, layers in enumerate(stage_layers(architecture, settings.pipeline)):
+        weights = sum(stored(weight, False) for weight in other_weights(architecture, layers))
+        for part, table in stack_weights(architecture, layers):
+            weights += len(part) * sum(stored(weight, True) for weight in table)
+        slots = sum(architecture.cache_slots(i, length, settings.beams * new) for i in layers)
+        is_last = layers.stop == config.depth
+        kinds = {
+            "weights": weights,
+            "cache": 2 * sizes.heads(slots),
+            "temporaries": expanded + max(prefill, choosing * is_last),
+        }
+        ranks.append(_with_allowance(rank, kinds, axes, on_cpu))
+    return max(ranks, key=lambda memory: memory.total_bytes)
+
+
+def _prompt_bounds(settings: InferenceConfig, positions: int) -> tuple[int, int]:
+    """How many prompts there are, and the most tokens in one. No token is shorter than a byte."""
+    lengths = [len(prompt.encode(errors="replace")) for prompt in settings.prompts]
+    if name := settings.start_ids or settings.prompts_file:
+        lengths = []
+        with suppress(OSError), Path(name).expanduser().open("rb") as lines:
+            lengths = [line.count(b",") + 1 if settings.start_ids else len(line) for line in lines]
+    if not lengths:
+        return settings.batch_size, positions
+    return len(lengths), max(lengths) + _PROMPT_MARKERS
+
+
+def _with_allowance(rank: int, kinds: dict[str, int], axes: int, on_cpu: bool) -> Memory:
+    tensors = sum(kinds.values())
+    passing = sum(size for kind, size in kinds.items() if kind not in _LASTING)
+    if on_cpu:
+        fixed, words = _CPU_PROCESS_GIB, f"{_CPU_PROCESS_GIB} GiB for Python and PyTorch"
+    else:
+        fixed = _CONTEXT_GIB + axes * _AXIS_GIB
+        words = (
+            f"{_CONTEXT_GIB} GiB for the device's runtime, {_AXIS_GIB} GiB of communication "
+            "buffers for each kind of parallelism"
+        )
+    allowance = round(fixed * _GIB + _FRAGMENTATION * passing)
+    return Memory(
+        pipeline_rank=rank,
+        kinds=kinds,
+        tensor_bytes=tensors,
+        allowance_bytes=allowance,
+        allowance=f"Besides tensors, memory allows {words}, and {_FRAGMENTATION:.0%} of the "
+        "short-lived tensors for fragmentation.",
+        total_bytes=tensors + allowance,
+    )

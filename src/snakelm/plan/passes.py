@@ -1,0 +1,223 @@
+"""What one stage allocates and frees in a micro-batch's passes, as autograd and FSDP2 do it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from snakelm.config import RunConfig
+from snakelm.models import Architecture
+from snakelm.models.footprint import Footprint, Operation
+from snakelm.plan.holdings import Group, Holding
+from snakelm.plan.ledger import Ledger
+
+
+class StagePasses:
+    """Master weights, gradients and their reduction are in fp32, whatever the working precision."""
+
+    def __init__(
+        self, run: RunConfig, architecture: Architecture, holding: Holding, sizes: Footprint
+    ) -> None:
+        layout, self._recompute = run.parallel, run.train.recompute
+        self._architecture, self._holding, self._sizes = architecture, holding, sizes
+        self._itemsize, self._shards = sizes.itemsize, layout.data if layout.zero else 1
+        self._has_fsdp = layout.data > 1 or sizes.itemsize < 4
+        self._regathers = self._has_fsdp and layout.zero == 3
+        self._reduces_each_time = self._has_fsdp and layout.zero >= 2
+        self._is_first = holding.layers.start == 0
+        self._is_last = holding.layers.stop == architecture.config.depth
+        self._rows = math.ceil(architecture.padded_vocab_size / layout.tensor)
+        self._loss = sizes.loss(architecture.output_length, self._rows)
+        self._stream = sizes.stream(architecture.tokens_per_sample)
+        self._stacks = [
+            _Stack(architecture, layers, group, sizes, self._recompute)
+            for layers, group in holding.stacks
+        ]
+        # What FSDP2 has last handed to a collective, and holds until the next.
+        self._gathered = self._reduced = 0
+
+    def forward(self, first: bool) -> Ledger:
+        """`first` is for a step's first micro-batch."""
+        ledger, gathers = Ledger(), self._has_fsdp and (first or self._regathers)
+        if gathers:
+            self._gather(ledger, self._holding.rest)
+        _forward(ledger, self._embedding)
+        for stack in self._stacks:
+            lent = stack.shared.forward - stack.shared.kept
+            ledger.add("activations", stack.shared.kept)
+            ledger.add("temporaries", lent)
+            for times in (1, len(stack.layers) - 1):  # the first meets another group's buffer
+                if times:
+                    ledger.replay(self._layer_forward(stack, gathers), times)
+            _forward(ledger, stack.ending)
+            ledger.free("temporaries", lent)
+        if self._is_last:
+            ledger.borrow("temporaries", self._loss.forward)
+            ledger.add("temporaries", self._loss.kept)
+        else:  # the schedule keeps the output
+            ledger.add("activations", self._stream)
+        ledger.free("buffers", self._gathered)
+        self._gathered = 0
+        return ledger
+
+    def backward(self, first: bool, last: bool) -> Ledger:
+        """`last` is for the micro-batch that reduces the gradients, where there is no pipeline."""
+        ledger, rest = Ledger(), self._holding.rest
+        is_new = first or self._reduces_each_time or self._itemsize < 4  # else added in place
+        table = self._loss.weights * self._itemsize
+        ledger.add("temporaries", self._prefetched(self._stacks[-1]))
+        made = 0  # of the gradients outside the layers
+        if self._is_last:
+            ledger.borrow("temporaries", self._loss.kept)
+            ledger.free("temporaries", self._loss.kept)
+            # A tied table's gradient waits for the embedding's.
+            made = table * (is_new or (self._is_first and self._is_tied))
+            ledger.add("gradients", made)
+        for stack in reversed(self._stacks):
+            self._backward(ledger, stack.ending, stack.stream, is_new)
+            # What the layers share has a gradient from the first of them on.
+            ledger.replay(self._layer_backward(stack, first, last, is_new))
+            ledger.add("temporaries", stack.shared.backward)
+            if times := len(stack.layers) - 1:
+                ledger.replay(self._layer_backward(stack, first, last, is_new), times)
+            ledger.free("temporaries", stack.shared.backward)
+            ledger.free("activations", stack.shared.kept)
+        ledger.free("temporaries", self._prefetched(self._stacks[-1]))
+        self._backward(ledger, self._embedding, self._stream, is_new)
+        if self._is_first:
+            ledger.borrow("gradients", table + self._stream)
+        if not self._is_last:
+            ledger.free("activations", self._stream)
+        ledger.add("gradients", rest.count * self._itemsize * is_new - made)
+        self._settle(ledger, rest, first, last)
+        if last:
+            self._release_reduced(ledger)
+        return ledger
+
+    def reduction(self) -> Ledger:
+        """A pipeline reduces a stage's gradients after its last backward pass."""
+        ledger = Ledger()
+        if self._has_fsdp:
+            self._reduce(ledger, self._holding.rest, 4, first=True)
+            for stack in self._stacks:
+                for times in (1, len(stack.layers) - 1):
+                    layer = Ledger()
+                    self._reduce(layer, stack.group, 4, first=True)
+                    ledger.replay(layer, times)
+            self._release_reduced(ledger)
+        return ledger
+
+    @cached_property
+    def _is_tied(self) -> bool:
+        return any(weight.tied for weight in self._architecture.weights.values())
+
+    @cached_property
+    def _embedding(self) -> list[Operation]:
+        probability = self._architecture.config.dropout_at("embedding")
+        return [self._sizes.dropout(self._stream, probability)] * self._is_first
+
+    def _layer_forward(self, stack: "_Stack", gathers: bool) -> Ledger:
+        ledger = Ledger()
+        if gathers:
+            self._gather(ledger, stack.group)
+        if self._recompute:
+            ledger.add("activations", stack.stream)
+            ledger.borrow("temporaries", max(each.forward for each in stack.operations))
+        else:
+            _forward(ledger, stack.operations)
+        if self._regathers:
+            ledger.free("working_weights", stack.group.count * self._itemsize)
+        return ledger
+
+    def _layer_backward(self, stack: "_Stack", first: bool, last: bool, is_new: bool) -> Ledger:
+        ledger, size = Ledger(), stack.group.count * self._itemsize
+        if self._regathers:
+            ledger.add("working_weights", size)
+            ledger.borrow("buffers", self._prefetched(stack) // self._shards)
+        if self._recompute:
+            ledger.free("activations", stack.stream)
+            _forward(ledger, stack.operations)
+        self._backward(ledger, stack.operations, stack.stream, is_new)
+        if is_new:  # those of the norms and biases
+            ledger.add(
+                "gradients", size - self._itemsize * sum(o.weights for o in stack.operations)
+            )
+        ledger.add("temporaries", stack.stream)
+        self._settle(ledger, stack.group, first, last)
+        ledger.free("temporaries", stack.stream)
+        return ledger
+
+    def _backward(
+        self, ledger: Ledger, operations: Sequence[Operation], stream: int, is_new: bool
+    ) -> None:
+        for operation in reversed(operations):
+            gradient = operation.weights * self._itemsize
+            ledger.add("gradients", gradient * is_new)
+            ledger.borrow("temporaries", stream + operation.backward + gradient * (not is_new))
+            ledger.free("activations", operation.kept)
+
+    def _prefetched(self, stack: "_Stack") -> int:
+        """ZeRO-3 gathers the next layer's weights during a layer's backward pass."""
+        return stack.group.count * self._itemsize * (self._regathers and self._shards > 1)
+
+    def _gather(self, ledger: Ledger, group: Group) -> None:
+        size = group.count * self._itemsize
+        if self._shards > 1:
+            ledger.add("buffers", size)
+            ledger.borrow("buffers", size // self._shards * (self._itemsize < 4))
+            ledger.free("buffers", self._gathered)
+            self._gathered = size
+        ledger.add("working_weights", size)
+
+    def _settle(self, ledger: Ledger, group: Group, first: bool, last: bool) -> None:
+        """What FSDP2 does with a group's new gradients."""
+        if not self._has_fsdp:
+            return
+        narrow = group.count * self._itemsize * (self._itemsize < 4)
+        if self._reduces_each_time:
+            self._reduce(ledger, group, self._itemsize, first, last or self._regathers)
+        elif last:
+            ledger.free("gradients", narrow * (not first))
+            self._reduce(ledger, group, self._itemsize if first else 4, first=True)
+        elif narrow:  # added up in fp32
+            ledger.add("gradients", 4 * group.count * first - narrow)
+            ledger.borrow("temporaries", group.largest * self._itemsize * first)
+
+    def _reduce(
+        self, ledger: Ledger, group: Group, itemsize: int, first: bool, reshards: bool = True
+    ) -> None:
+        if not group.count:
+            return
+        ledger.free("working_weights", group.count * self._itemsize * reshards)
+        self._release_reduced(ledger)
+        self._reduced, own = 4 * group.count, 4 * group.count // self._shards
+        ledger.add("buffers", self._reduced)
+        ledger.free("gradients", group.count * itemsize)
+        ledger.add("gradients", own)
+        ledger.free("gradients", own * (not first))
+
+    def _release_reduced(self, ledger: Ledger) -> None:
+        ledger.free("buffers", self._reduced)
+        self._reduced = 0
+
+
+class _Stack:
+    """A stage's run of like layers."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        layers: range,
+        group: Group,
+        sizes: Footprint,
+        recompute: bool,
+    ) -> None:
+        length = architecture.layer_length(layers.start)
+        self.layers, self.group, self.stream = layers, group, sizes.stream(length)
+        self.operations = architecture.layer_operations(layers.start, sizes, length)
+        self.shared, self.ending = architecture.stack_operations(layers, sizes, recompute)
+
+
+def _forward(ledger: Ledger, operations: Sequence[Operation]) -> None:
+    for operation in operations:
+        ledger.borrow("temporaries", operation.forward)
+        ledger.add("activations", operation.kept)
