@@ -7,6 +7,7 @@
 #   tflops      only the arithmetic that the hardware has; anything else gets a measured peak
 #   confidence  high: the vendor's figure; medium: one credible report; low: inferred
 #   origins     the source and confidence of a peak that has its own
+#   planning    what `snakelm plan` assumes until `doctor` has measured: see docs/planning.md
 
 Z100:
   names: [Z200SM_71, ZIFANG]
@@ -19,6 +20,23 @@ Z100:
   confidence: low
   origins: &gfx906
     fp32: {source: "half of the fp16 peak, since gfx906 packs two fp16 values", confidence: low}
+  planning: &gfx906_node
+    devices_per_node: 4
+    fused_attention: false
+    memory: {gb_per_second: 784, source: "the Z100L's, which is the same chip", confidence: low}
+    decoding:
+      gb_per_second: 200
+      source: sibadaaa/z100-vllm, the middle of the 110 to 290 measured on a Z100L
+      confidence: low
+    link:
+      gb_per_second: 28.4
+      latency_us: 95
+      source: sibadaaa/z100-vllm, measured between 4 Z100L. With PCIe ACS on it was 6.95
+      confidence: medium
+    network: &dcu_network
+      gb_per_second: 25
+      source: public DCU job scripts, which give each of 4 cards 50 Gb/s of InfiniBand
+      confidence: low
 Z100L:
   precision: fp16
   tflops: {fp32: 12.25, fp16: 24.5}
@@ -29,12 +47,21 @@ Z100L:
     was measured. The bandwidth is a measured one
   confidence: medium
   origins: *gfx906
+  planning: *gfx906_node
 K100:
   precision: fp16
   tflops: {fp32: 24.5, fp16: 100}
   memory_gb: 64
   source: wangzy0327/hblas-bench, DCU-bench.md, a user's copy of the vendor's figures
   confidence: low
+  planning:
+    fused_attention: false
+    memory: {gb_per_second: 896, source: "the K100_AI's", confidence: low}
+    link: &pcie4
+      gb_per_second: 31
+      source: PCIe 4 is assumed, at its rate in stas00/ml-engineering, network/README.md
+      confidence: low
+    network: *dcu_network
 K100_AI:
   names: [K100AI]
   precision: bf16
@@ -43,6 +70,7 @@ K100_AI:
   bandwidth_gb_per_second: 896
   source: wangzy0327/hblas-bench, DCU-bench.md, a user's copy of the vendor's figures
   confidence: medium
+  planning: {link: *pcie4, network: *dcu_network}
 BW1000:
   names: [BW200]
   precision: bf16
@@ -53,6 +81,7 @@ BW1000:
     wangzy0327/hblas-bench, DCU-bench.md (as BW200) and HYGON-AI/hcu-train-simulator, README.md.
     That the two names mean one card is inferred
   confidence: medium
+  planning: {link: *pcie4, network: *dcu_network}
 
 V100-16GB: &v100
   names: [V100, Tesla V100-SXM2-16GB]
@@ -62,11 +91,17 @@ V100-16GB: &v100
   bandwidth_gb_per_second: 900
   source: NVIDIA's V100 figures as commonly quoted, not checked against the data sheet
   confidence: medium
+  planning:
+    link: &link
+      gb_per_second: 150
+      source: stas00/ml-engineering, network/README.md, from the vendor's figures
+      confidence: high
 V100-32GB: {<<: *v100, names: [Tesla V100-SXM2-32GB], memory_gb: 32}
 V100-PCIe-16GB: &v100_pcie
   <<: *v100
   names: [Tesla V100-PCIE-16GB]
   tflops: {fp32: 14, fp16: 112}
+  planning: {link: {gb_per_second: 15.5, source: "PCIe 3, half of PCIe 4", confidence: medium}}
 V100-PCIe-32GB: {<<: *v100_pcie, names: [Tesla V100-PCIE-32GB], memory_gb: 32}
 
 A100-80GB: &a100
@@ -77,7 +112,14 @@ A100-80GB: &a100
   bandwidth_gb_per_second: 2000
   source: &vendors stas00/ml-engineering, compute/accelerator/README.md, from the vendor's figures
   confidence: high
-A100-PCIe-80GB: {<<: *a100, names: [A100 80GB PCIe, A100 PCIe], bandwidth_gb_per_second: 1940}
+  planning:
+    link: {<<: *link, gb_per_second: 300}
+    network: {gb_per_second: 200, source: 200 Gb/s for each of 8 cards is assumed, confidence: low}
+A100-PCIe-80GB:
+  <<: *a100
+  names: [A100 80GB PCIe, A100 PCIe]
+  bandwidth_gb_per_second: 1940
+  planning: {link: *pcie4}
 A100-40GB:
   <<: *a100
   names: [A100-SXM4-40GB, A100-PCIE-40GB]
@@ -94,11 +136,18 @@ H100: &h100
   bandwidth_gb_per_second: 3350
   source: *vendors
   confidence: high
+  planning:
+    link: {<<: *link, gb_per_second: 450}
+    network: &fast_network
+      gb_per_second: 400
+      source: stas00/ml-engineering, network/README.md, as the usual top speed
+      confidence: low
 H100-PCIe:
   <<: *h100
   names: [H100 80GB PCIe]
   tflops: {fp32: 51, tf32: 378, fp16: 756, bf16: 756}
   bandwidth_gb_per_second: 2000
+  planning: {link: {<<: *link, gb_per_second: 63}}
 H200: {<<: *h100, names: [H200 SXM], memory_gb: 141, bandwidth_gb_per_second: 4800}
 
 MI250X:
@@ -109,6 +158,11 @@ MI250X:
   source: >-
     stas00/ml-engineering, compute/accelerator/README.md, halved: PyTorch sees a card as two devices
   confidence: medium
+  planning:
+    link:
+      gb_per_second: 175
+      source: stas00/ml-engineering, network/README.md, halved. It needs the whole node in one group
+      confidence: low
 MI300X:
   precision: bf16
   tflops: {fp32: 163.4, tf32: 653.7, fp16: 1307, bf16: 1307}
@@ -116,3 +170,9 @@ MI300X:
   bandwidth_gb_per_second: 5300
   source: *vendors
   confidence: high
+  planning:
+    link:
+      gb_per_second: 448
+      source: stas00/ml-engineering, network/README.md, for all 8 cards in one group. Two get 64
+      confidence: medium
+    network: *fast_network

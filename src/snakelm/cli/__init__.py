@@ -15,6 +15,7 @@ from snakelm.cli import (
     init,
     launch,
     mfu,
+    plan,
     preprocess,
     run,
     status,
@@ -40,6 +41,7 @@ app.command(context_settings=PASS_THROUGH, add_help_option=False)(preprocess.pre
 app.command(context_settings={"allow_extra_args": True})(train.train)
 app.command(context_settings={"allow_extra_args": True})(verify.verify)
 app.command(context_settings={"allow_extra_args": True})(mfu.mfu)
+app.command(context_settings={"allow_extra_args": True})(plan.plan)
 app.command()(convert.convert)
 app.command()(gemm.gemm)
 app.command()(generate.generate)

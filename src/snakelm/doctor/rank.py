@@ -23,6 +23,8 @@ from snakelm.doctor.storage import check_folder
 from snakelm.doctor.team import Team
 from snakelm.errors import UserError
 from snakelm.launch.ranks import host_name
+from snakelm.perf.kernel_timing import measure_kernels
+from snakelm.train.arithmetic import choose_arithmetic
 
 _SICK_DEVICE = f"The device or its driver is at fault. {EXCLUDE_NODE}"
 
@@ -82,6 +84,10 @@ class _Visit:
         try:
             with deadline(team.timeout_seconds, "trying its arithmetic", _SICK_DEVICE):
                 trials = try_arithmetic(self.examination.run, device)
+                kernels = None
+                if flops := trials.gemm_flops.get(trials.chosen.precision):
+                    chosen = choose_arithmetic(self.examination.run, device)  # tf32 is a switch
+                    kernels = measure_kernels(device, chosen.precision, chosen.attention, flops)
         except RuntimeError as error:  # after some errors, a device refuses every later call
             raise UserError(
                 f"{this_rank()} failed at arithmetic: {first_line(error)}. {_SICK_DEVICE}"
@@ -92,6 +98,7 @@ class _Visit:
             device=facts,
             gemm_flops=trials.gemm_flops,
             attention=trials.attention,
+            kernels=kernels,
         )
         diagnosis.ranks = team.gather(RankResult, own)
         faults = team.pool(trials.findings)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, computed_field
 from snakelm.config import Precision
 from snakelm.errors import UserError
 from snakelm.launch.ranks import host_name
+from snakelm.perf.rates import KernelRates
 from snakelm.tracking.records import Record
 
 
@@ -56,6 +57,7 @@ class RankResult(BaseModel):
     device: Device
     gemm_flops: dict[Precision, float]  # of the precisions that gave right answers
     attention: dict[Precision, list[str]]  # the kinds that did
+    kernels: KernelRates | None = None  # in the precision that training takes, for `snakelm plan`
 
 
 class AllReduce(BaseModel):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from snakelm.config import Precision
 from snakelm.config.paths import shipped_project
@@ -27,6 +27,22 @@ class Origin(Section):
     confidence: Confidence = "medium"
 
 
+class Rate(Origin):
+    gb_per_second: PositiveFloat  # in one direction
+    latency_us: PositiveFloat | None = None  # of a link: an all-reduce of one number
+
+
+class Planning(Section):
+    """What a plan takes for granted where nothing was measured. MFU never rests on it."""
+
+    devices_per_node: PositiveInt = 8
+    fused_attention: bool = True
+    memory: Rate | None = None  # for a device without a `bandwidth_gb_per_second`
+    decoding: Rate | None = None  # of reading weights for a few rows, where that is far slower
+    link: Rate | None = None  # from one device to the others in its node
+    network: Rate | None = None  # from one node to the others
+
+
 class DeviceSpec(Section):
     name: str  # the table's key
     names: list[str] = []
@@ -37,6 +53,7 @@ class DeviceSpec(Section):
     source: str
     confidence: Confidence = "medium"
     origins: dict[Precision, Origin] = {}  # of the peaks that the two keys above do not speak for
+    planning: Planning = Planning()
 
     def peak_flops(self, precision: Precision) -> float | None:
         """FLOP/s of one device, or None if it lacks that arithmetic."""
@@ -89,6 +106,8 @@ def _read_entry(key: str, entry: Any, earlier: dict[str, DeviceSpec]) -> DeviceS
         values = base.model_dump() | entry | {"name": base.name}
         if isinstance(entry.get("tflops"), dict):
             values["tflops"] = base.tflops | entry["tflops"]
+    if base and isinstance(planning := entry.get("planning", {}), dict):
+        values["planning"] = base.planning.model_dump() | planning
     device = validate(DeviceSpec, values, place)
     return _credit_changes(device, base, entry) if base else device
 

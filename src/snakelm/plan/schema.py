@@ -18,6 +18,7 @@ class Footprint(BaseModel):
 
     peak_bytes: int  # in tensors
     kinds: dict[str, int]  # they add up to `peak_bytes`
+    allowance_bytes: int  # for what is no tensor
     stage: int  # its place in the pipeline, from 0
     usable_bytes: int | None  # what tensors may take of its memory, if that is known
     fits: bool
@@ -74,6 +75,7 @@ class InferencePlan(BaseModel):
 class DiskPlan(BaseModel):
     peak_bytes: int
     kinds: dict[str, int]
+    unknown: list[str] = []  # what is left out, since only a download would tell its size
 
 
 class Plan(Record):
@@ -83,7 +85,7 @@ class Plan(Record):
     parameters: int
     flops_per_sample: int
     device: PlannedDevice
-    peak_bytes_per_device: int  # of training, or of inference in a run that only generates
+    peak_bytes_per_device: int  # with the allowance. Of training, unless the run only generates
     fits: bool  # training and inference both
     samples_per_second: float | None  # None in a run that only generates
     training: TrainingPlan | None

@@ -1,0 +1,152 @@
+"""The devices that a plan is for, and whatever has been measured on them."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from snakelm.config import Precision, RunConfig, RunFolder
+from snakelm.config.section import suggest
+from snakelm.config.site import load_site
+from snakelm.doctor.record import Diagnosis
+from snakelm.errors import UserError
+from snakelm.perf.devices import DeviceSpec, find_device, read_devices
+from snakelm.plan.schema import PlannedDevice
+from snakelm.tracking.records import GemmProfile, R
+
+CPU = "cpu"
+ITEM_BYTES: dict[Precision, int] = {"fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2}
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: PlannedDevice
+    spec: DeviceSpec | None  # None for a CPU, and for a device known only by its measurements
+    profile: GemmProfile | None = None
+    diagnosis: Diagnosis | None = None
+    notes: tuple[str, ...] = ()  # on measurements that were left out
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == CPU
+
+    @property
+    def cores(self) -> int:
+        cores = psutil.cpu_count(logical=False) or 1
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+        return min(cores, allowed)
+
+    def ranks_per_node(self, ranks: int, tensor: int) -> int:
+        """As a job asks for them: equal numbers of whole tensor groups, on the fewest nodes."""
+        room = max(self.device.per_node or ranks, tensor)
+        return max(n for n in range(tensor, min(room, ranks) + 1, tensor) if ranks % n == 0)
+
+    def nodes(self, ranks: int, tensor: int) -> int:
+        return math.ceil(ranks / self.ranks_per_node(ranks, tensor))
+
+    def training_precision(self, run: RunConfig) -> Precision:
+        wanted = run.train.precision
+        if wanted == "auto":
+            return self._own_precision()
+        has_tf32 = "tf32" in (self.spec.tflops if self.spec else self._measured_precisions())
+        return "fp32" if wanted == "tf32" and not has_tf32 else wanted
+
+    def inference_precision(self, run: RunConfig) -> Precision:
+        if run.inference.dtype != "auto":
+            return run.inference.dtype
+        own = self._own_precision()
+        return own if self.is_cpu or ITEM_BYTES[own] == 2 else "fp16"
+
+    def has_fused_attention(self, precision: Precision) -> bool:
+        ranks = self.diagnosis.ranks if self.diagnosis else []
+        if tried := [rank.attention[precision] for rank in ranks if precision in rank.attention]:
+            return all("fused" in kinds for kinds in tried)
+        return self.spec.planning.fused_attention if self.spec else True
+
+    def _own_precision(self) -> Precision:
+        if self.spec or self.is_cpu:
+            return self.spec.precision if self.spec else "fp32"
+        return "bf16" if "tf32" in self._measured_precisions() else "fp16"
+
+    def _measured_precisions(self) -> set[Precision]:
+        ranks = self.diagnosis.ranks if self.diagnosis else []
+        ceilings = self.profile.ceiling_flops if self.profile else {}
+        return {*ceilings, *(precision for rank in ranks for precision in rank.gemm_flops)}
+
+
+def find_machine(
+    name: str,
+    folder: RunFolder | None = None,
+    *,
+    per_node: int | None = None,
+    profile: Path | None = None,
+    doctor: Path | None = None,
+) -> Machine:
+    """`name` is in the device table, or `cpu`, or that of a device that the doctor has measured.
+
+    Without files named, those in `folder` are taken if they were measured on that device.
+    """
+    spec, notes = find_device(name), []
+    is_cpu = name.lower() == CPU
+
+    def is_this_device(measured: str, on_cpu: bool) -> bool:
+        return on_cpu if is_cpu else find_device(measured) == spec if spec else measured == name
+
+    def keep(record: R, measured: str, on_cpu: bool, path: Path, named: bool) -> R | None:
+        if is_this_device(measured, on_cpu):
+            return record
+        if named:
+            raise UserError(
+                f"{path} was measured on {measured}, not on {name}. Leave it out, or plan for "
+                f"that device."
+            )
+        notes.append(f"{path} is left out, since it was measured on {measured}.")
+        return None
+
+    timings = diagnosis = None
+    if path := profile or (folder and _if_there(folder.gemm_profile)):
+        read = GemmProfile.read(path)
+        on_cpu = "instruction set" in read.libraries
+        timings = keep(read, read.device_name, on_cpu, path, named=bool(profile))
+    if path := doctor or (folder and _if_there(folder.doctor)):
+        found = Diagnosis.read(path)
+        if not found.ranks:
+            raise UserError(f"{path} holds no measurements. Mend what the doctor found, and rerun.")
+        seen = found.ranks[0].device
+        diagnosis = keep(found, seen.name, seen.type == CPU, path, named=bool(doctor))
+    if not (spec or is_cpu or diagnosis):
+        names = [each for device in read_devices() for each in (device.name, *device.names)]
+        raise UserError(
+            f"{name} is not in config/devices.yaml. {suggest(name, [*names, CPU])} For another "
+            "device, add an entry, or name what `snakelm doctor --out` measured on it: --doctor."
+        )
+
+    memory = int(spec.memory_gb * 2**30) if spec and spec.memory_gb else None
+    if diagnosis:
+        memory = min(rank.device.memory_bytes for rank in diagnosis.ranks)
+    elif is_cpu:
+        memory = psutil.virtual_memory().total
+    device = PlannedDevice(
+        name=CPU if is_cpu else spec.name if spec else name,
+        type=CPU if is_cpu else "cuda",
+        per_node=per_node or (None if is_cpu else _usual_count(spec, diagnosis)),
+        memory_bytes=memory,
+    )
+    return Machine(device, spec, timings, diagnosis, tuple(notes))
+
+
+def _if_there(path: Path) -> Path | None:
+    return path if path.is_file() else None
+
+
+def _usual_count(spec: DeviceSpec | None, diagnosis: Diagnosis | None) -> int:
+    """Of devices in a node: the site's, or else the table's."""
+    for kind in load_site().nodes.values():
+        if spec and kind.count and kind.device and find_device(kind.device) == spec:
+            return kind.count
+    if spec:
+        return spec.planning.devices_per_node
+    assert diagnosis is not None
+    return len(diagnosis.ranks) // len({rank.host for rank in diagnosis.ranks})

@@ -1,0 +1,187 @@
+"""A run's plan: memory, time and disk together, with what they rest on."""
+
+from snakelm.config import RunConfig
+from snakelm.data.store import DataStore
+from snakelm.models import Architecture
+from snakelm.perf.sizing import architecture_of_run
+from snakelm.plan.disk import disk_use
+from snakelm.plan.holdings import stage_layers
+from snakelm.plan.inference import Batch, generation_seconds
+from snakelm.plan.machine import Machine
+from snakelm.plan.memory import Memory, inference_memory, training_memory
+from snakelm.plan.memory import _prompt_bounds as prompt_bounds
+from snakelm.plan.rates import Rates
+from snakelm.plan.schema import DiskPlan, Footprint, InferencePlan, Plan, TrainingPlan
+from snakelm.plan.text import gib
+from snakelm.plan.training import StepModel
+
+_NOTABLE_SHARE = 0.2  # of a step
+_LEFT_OUT = (
+    "Times leave out start-up, reading data, validation and checkpoints, and take the devices and "
+    "the network to be the job's alone."
+)
+_OVERLAP = (
+    "Data-parallel traffic hides behind the pass beside it, except a pipeline's reduction. "
+    "Tensor-parallel traffic hides behind nothing."
+)
+
+
+def plan_run(
+    run: RunConfig,
+    machine: Machine,
+    store: DataStore | None = None,
+    prompt_tokens: int | None = None,
+) -> Plan:
+    """`prompt_tokens` is the longest prompt's length. Otherwise a bound on it is taken."""
+    architecture = architecture_of_run(run, store)
+    assumptions: list[str] = []
+    training = None
+    if run.trains:
+        training = plan_training(run, StepModel(run, architecture, machine), assumptions)
+    inference = plan_inference(run, architecture, machine, prompt_tokens, assumptions)
+    problems = _problems(run, machine, training, inference)
+    memory, disk = (training or inference).memory, disk_use(run, architecture, store=store)
+    if machine.device.memory_bytes is None:
+        assumptions.append("Any size is taken to fit, since config/devices.yaml has no memory_gb.")
+    return Plan(
+        family=run.model.family,
+        parameters=architecture.parameters,
+        flops_per_sample=architecture.flops_per_sample,
+        device=machine.device,
+        peak_bytes_per_device=memory.peak_bytes + memory.allowance_bytes,
+        fits=not problems,
+        samples_per_second=training.samples_per_second if training else None,
+        training=training,
+        inference=inference,
+        disk=DiskPlan(
+            peak_bytes=disk.peak_bytes,
+            kinds={item.name: item.peak_bytes for item in disk.items},
+            unknown=disk.unknown,
+        ),
+        problems=problems,
+        advice=_advice(training) if training else [],
+        assumptions=[*dict.fromkeys(assumptions), _LEFT_OUT, *machine.notes],
+    )
+
+
+def plan_training(
+    run: RunConfig, model: StepModel, assumptions: list[str] | None = None
+) -> TrainingPlan:
+    architecture, machine, layout = model.architecture, model.machine, run.parallel
+    parts, kind = model.parts(run), machine.device.type
+    memory = training_memory(run, architecture, model.precision, model.attention, kind)
+    rate, peak = run.train.global_batch_size / parts.seconds, model.rates.peak_flops
+    share_of_a_flop = rate / (layout.ranks * peak)
+    steps = None if run.train.epochs else run.train.steps
+    if assumptions is not None:
+        overlaps = layout.ranks > 1 and not machine.is_cpu
+        assumptions += [*model.rates.assumptions, *[_OVERLAP] * overlaps, memory.allowance]
+    return TrainingPlan(
+        layout=str(layout),
+        devices=layout.ranks,
+        nodes=machine.nodes(layout.ranks, layout.tensor),
+        precision=model.precision,
+        attention=model.attention,
+        micro_batch_size=run.micro_batch_size,
+        micro_batches=run.micro_batches,
+        stage_layers=[len(layers) for layers in stage_layers(architecture, layout.stages)],
+        memory=_footprint(memory, machine, model.rates),
+        step_seconds=parts.seconds,
+        step_parts=parts,
+        samples_per_second=rate,
+        tokens_per_second=rate * architecture.tokens_per_sample,
+        peak_flops=peak,
+        mfu=architecture.flops_per_sample * share_of_a_flop,
+        hfu=architecture.hardware_flops_per_sample(run.train.recompute) * share_of_a_flop,
+        steps=steps,
+        seconds_to_finish=steps and steps * parts.seconds,
+    )
+
+
+def plan_inference(
+    run: RunConfig,
+    architecture: Architecture,
+    machine: Machine,
+    prompt_tokens: int | None = None,
+    assumptions: list[str] | None = None,
+) -> InferencePlan:
+    settings, positions = run.inference, architecture.config.seq_length
+    precision = machine.inference_precision(run)
+    rates = Rates(machine, precision, machine.ranks_per_node(settings.ranks, settings.tensor))
+    prompts, longest = prompt_bounds(settings, positions)
+    length, new = min(prompt_tokens or longest, positions), settings.max_new_tokens
+    if not architecture.has_encoder:
+        new = max(1, min(new, positions - length))
+    batch = Batch(min(prompts, settings.batch_size), length, new)
+    prefill, step = generation_seconds(run, architecture, machine, rates, batch)
+    attention = "fused" if machine.has_fused_attention(precision) else "plain"
+    memory = inference_memory(
+        run, architecture, precision, attention, machine.device.type, length, batch.prompts
+    )
+    if assumptions is not None:
+        assumptions += [*rates.assumptions, memory.allowance]
+    return InferencePlan(
+        layout=f"TP {settings.tensor} x PP {settings.pipeline}",
+        devices=settings.ranks,
+        nodes=machine.nodes(settings.ranks, settings.tensor),
+        dtype=precision,
+        quantize=settings.quantize,
+        **batch._asdict(),
+        memory=_footprint(memory, machine, rates),
+        prefill_ms=1000 * prefill,
+        decode_tokens_per_second=batch.prompts / step,
+    )
+
+
+def _footprint(memory: Memory, machine: Machine, rates: Rates) -> Footprint:
+    total = machine.device.memory_bytes
+    usable = None if total is None else max(0, total // rates.sharers - memory.allowance_bytes)
+    return Footprint(
+        peak_bytes=memory.tensor_bytes,
+        kinds=memory.kinds,
+        allowance_bytes=memory.allowance_bytes,
+        stage=memory.pipeline_rank,
+        usable_bytes=usable,
+        fits=usable is None or memory.tensor_bytes <= usable,
+    )
+
+
+def _problems(
+    run: RunConfig, machine: Machine, training: TrainingPlan | None, inference: InferencePlan
+) -> list[str]:
+    device, problems = machine.device, []
+    for what, key, part, tensor in (
+        ("Training", "parallel", training, run.parallel.tensor),
+        ("Generation", "inference", inference, run.inference.tensor),
+    ):
+        if part and tensor > (device.per_node or tensor):
+            problems.append(
+                f"{key}.tensor ({tensor}) must lie within one node, which has {device.per_node} "
+                f"{device.name}."
+            )
+        if part and not part.memory.fits:
+            needed = gib(part.memory.peak_bytes + part.memory.allowance_bytes)
+            has = gib(device.memory_bytes or 0)
+            room = (
+                f"for each of {part.devices // part.nodes} rank(s), and their host has {has}"
+                if machine.is_cpu
+                else f"on a device, and one {device.name} has {has}"
+            )
+            problems.append(f"{what} with {part.layout} needs {needed} {room}.")
+    return problems
+
+
+def _advice(training: TrainingPlan) -> list[str]:
+    parts, advice = training.step_parts, []
+    if (share := parts.pipeline_idle / training.step_seconds) > _NOTABLE_SHARE:
+        advice.append(
+            f"The pipeline idles for {share:.0%} of a step, with {training.micro_batches} "
+            f"micro-batch(es) for {len(training.stage_layers)} stages. A smaller "
+            "train.micro_batch_size or parallel.schedule: interleaved would shorten that."
+        )
+    if (share := parts.communication / training.step_seconds) > _NOTABLE_SHARE:
+        advice.append(
+            f"Communication takes {share:.0%} of a step. Another layout, or a larger "
+            "train.global_batch_size, may need less."
+        )
+    return advice

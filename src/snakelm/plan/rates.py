@@ -1,0 +1,224 @@
+"""What one rank can do in a second: measured where it was, and otherwise assumed, and said so."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+
+from snakelm.config import Precision
+from snakelm.doctor.record import AllReduce
+from snakelm.errors import UserError
+from snakelm.perf.devices import Rate
+from snakelm.perf.rates import Kernel, Passes
+from snakelm.plan.machine import ITEM_BYTES, Machine
+
+_OF_PEAK = 0.7  # what a model's products reach of a data sheet's figure
+_OF_CEILING = 0.9  # and of the fastest product that was timed
+_OF_BANDWIDTH = 0.8
+_OF_LINK = 0.7  # what an all-reduce reaches
+_FUSED_ATTENTION = 0.6  # of the products' rate. Its backward pass makes 2.5 times the FLOPs
+_CALL_SECONDS = {"cpu": 3e-6, "cuda": 10e-6}
+_CORE_FLOPS, _EMULATED_CORE_FLOPS, _CORE_BYTES = 50e9, 2e9, 10e9  # of a CPU that was not measured
+_UNKNOWN_BYTES_PER_FLOP = 0.005
+# A CPU is bound by its arithmetic in these. Seconds for an element, on one core.
+_CORE_SECONDS: dict[Kernel, Passes] = {
+    "gelu": Passes(1e-9, 2e-9),
+    "gelu_tanh": Passes(3e-9, 3e-9),
+    "dropout": Passes(8e-9, 1e-9),
+}
+
+
+@dataclass(frozen=True)
+class Link:
+    bytes_per_second: float  # on the bus
+    step_seconds: float  # the latency of an all-reduce, for each doubling of its ranks
+
+    def shared(self, users: int) -> "Link":
+        return Link(self.bytes_per_second / users, self.step_seconds)
+
+    def all_reduce(self, size: float, ranks: int) -> float:
+        traffic = 2 * size * (ranks - 1) / ranks
+        return self.step_seconds * math.log2(ranks) + traffic / self.bytes_per_second
+
+    def gather(self, size: float, ranks: int) -> float:
+        """Or reduce-scatter. `size` is that of the whole."""
+        return self.all_reduce(size / 2, ranks)
+
+    def send(self, size: float) -> float:
+        return self.step_seconds + size / self.bytes_per_second
+
+
+class Rates:
+    """Of one of `sharers` ranks on a host. Only on a CPU do they slow each other down."""
+
+    def __init__(self, machine: Machine, precision: Precision, sharers: int) -> None:
+        self.machine, self.precision, self.item_bytes = machine, precision, ITEM_BYTES[precision]
+        self.is_cpu, self.sharers = machine.is_cpu, sharers if machine.is_cpu else 1
+        self.assumptions: list[str] = []  # grows as rates are asked for
+        self._examined = machine.diagnosis.ranks if machine.diagnosis else []
+        hosts = len({rank.host for rank in self._examined}) or 1
+        # The doctor's ranks shared their host too.
+        self._crowding = self.sharers * hosts / (len(self._examined) or 1) if self.is_cpu else 1.0
+
+    @cached_property
+    def kernels(self) -> dict[Kernel, Passes]:
+        records = [r.kernels for r in self._examined if r.kernels]
+        measured = [each.seconds for each in records if each.precision == self.precision]
+        if not measured:
+            return self._kernels_from(self._product_flops(), self.bandwidth)
+        rates: dict[Kernel, Passes] = {}
+        for kernel in set.intersection(*map(set, measured)):
+            is_serial = kernel in ("call", "dropout")  # they get nothing from more cores
+            factor = 1 if is_serial else self._crowding
+            passes = zip(*(each[kernel] for each in measured), strict=True)
+            rates[kernel] = Passes(*(factor * median(each) for each in passes))
+        flops, stream = 1 / rates["product"].forward, 1 / rates["stream"].forward
+        self.assumptions.append(
+            f"The doctor timed each kind of operation in {self.precision}, on {len(measured)} "
+            f"rank(s). A rank here multiplies at {_flops(flops)} and adds at {_bytes(stream)}."
+        )
+        return self._kernels_from(flops, stream) | rates
+
+    @cached_property
+    def peak_flops(self) -> float:
+        """MFU's divisor: the table's peak, or else the fastest product measured or assumed."""
+        spec, profile = self.machine.spec, self.machine.profile
+        if spec and (peak := spec.peak_flops(self.precision)):
+            return peak
+        if profile and self.precision in profile.ceiling_flops:
+            return profile.ceiling_flops[self.precision] / self.sharers
+        self.assumptions.append(
+            f"MFU is against that rate of multiplying, for want of a {self.precision} peak."
+        )
+        return 1 / self.kernels["product"].forward
+
+    @cached_property
+    def bandwidth(self) -> float:
+        """Bytes a second, from memory."""
+        machine, spec = self.machine, self.machine.spec
+        if machine.profile:
+            rate = machine.profile.memory_bytes_per_second / self.sharers
+            basis = "as the GEMM profile measured"
+        elif spec and spec.bandwidth_gb_per_second:
+            rate = _OF_BANDWIDTH * spec.bandwidth_gb_per_second * 1e9
+            basis = f"{_OF_BANDWIDTH:.0%} of the table's {spec.bandwidth_gb_per_second:g} GB/s"
+        elif spec and spec.planning.memory:
+            rate = _OF_BANDWIDTH * spec.planning.memory.gb_per_second * 1e9
+            basis = f"{_OF_BANDWIDTH:.0%} of {_cited(spec.planning.memory)}"
+        elif streams := [r.kernels.seconds["stream"].forward for r in self._examined if r.kernels]:
+            rate, basis = 1 / (median(streams) * self._crowding), "as the doctor measured"
+        elif spec:
+            rate = _UNKNOWN_BYTES_PER_FLOP * max(spec.tflops.values()) * 1e12
+            basis = "a guess from the peak. Set bandwidth_gb_per_second in config/devices.yaml"
+        else:
+            rate, basis = _CORE_BYTES * machine.cores / self.sharers, "a guess"
+        self.assumptions.append(f"Memory is read at {_bytes(rate)}, {basis}.")
+        return rate
+
+    @cached_property
+    def decoding_bandwidth(self) -> float:
+        """At which a product of a few rows reads its weight."""
+        spec = self.machine.spec
+        if not (spec and (own := spec.planning.decoding)):
+            return self.bandwidth
+        self.assumptions.append(f"A decoding step reads weights at {_cited(own)}.")
+        return own.gb_per_second * 1e9
+
+    @cached_property
+    def within_node(self) -> Link:
+        spec, diagnosis = self.machine.spec, self.machine.diagnosis
+        guess = Link(1e9, 3e-4) if self.is_cpu else Link(10e9, 1e-5)
+        measured, listed = diagnosis and diagnosis.within_node, spec and spec.planning.link
+        return self._link("Within a node", measured, listed, guess)
+
+    @cached_property
+    def between_nodes(self) -> Link:
+        """All that one node has, which its groups of ranks share."""
+        spec, diagnosis = self.machine.spec, self.machine.diagnosis
+        guess = Link(1e9, 3e-4) if self.is_cpu else Link(_OF_LINK * 12.5e9, 3e-5)
+        measured, listed = diagnosis and diagnosis.between_nodes, spec and spec.planning.network
+        return self._link("Between nodes", measured, listed, guess)
+
+    def _link(
+        self, where: str, measured: AllReduce | None, listed: Rate | None, guess: Link
+    ) -> Link:
+        link, basis = guess, "a guess, which `snakelm doctor` would replace"
+        if measured:
+            step = measured.latency_seconds / math.log2(measured.ranks)
+            link = Link(measured.bus_bytes_per_second, step)
+            basis = f"as the doctor measured on {measured.ranks} ranks"
+        elif listed:
+            assert self.machine.spec is not None
+            doublings = max(1, math.log2(self.machine.spec.planning.devices_per_node))
+            step = listed.latency_us * 1e-6 / doublings if listed.latency_us else guess.step_seconds
+            link = Link(_OF_LINK * listed.gb_per_second * 1e9, step)
+            basis = f"{_OF_LINK:.0%} of {_cited(listed)}"
+        self.assumptions.append(
+            f"{where}, an all-reduce takes {link.step_seconds * 1e6:,.0f} us for each doubling of "
+            f"its ranks and moves {_bytes(link.bytes_per_second)}, {basis}."
+        )
+        return link
+
+    def _product_flops(self) -> float:
+        machine, precision, spec = self.machine, self.precision, self.machine.spec
+        examined = [r.gemm_flops[precision] for r in self._examined if precision in r.gemm_flops]
+        if machine.profile and (ceiling := machine.profile.ceiling_flops.get(precision)):
+            flops = _OF_CEILING * ceiling / self.sharers
+            basis = f"{_OF_CEILING:.0%} of the GEMM profile's ceiling"
+        elif examined:
+            flops = _OF_CEILING * min(examined) / self._crowding
+            basis = f"{_OF_CEILING:.0%} of what the doctor measured on the slowest rank"
+        elif spec and (peak := spec.peak_flops(precision)):
+            flops, origin = _OF_PEAK * peak, spec.origin(precision)
+            basis = (
+                f"{_OF_PEAK:.0%} of the table's {_flops(peak)} ({origin.confidence} confidence: "
+                f"{origin.source})"
+            )
+        elif self.is_cpu:
+            each = _CORE_FLOPS if self.item_bytes == 4 else _EMULATED_CORE_FLOPS
+            flops = each * machine.cores / self.sharers
+            basis = f"a guess for {machine.cores} cores, which `snakelm doctor` would replace"
+        else:
+            has = f", only {', '.join(spec.tflops)}" if spec else ""
+            raise UserError(
+                f"no {precision} rate is known for {machine.device.name}{has}. Choose another "
+                "train.precision or inference.dtype, or add one to config/devices.yaml."
+            )
+        self.assumptions.append(f"Products in {precision} run at {_flops(flops)}, {basis}.")
+        return flops
+
+    def _kernels_from(self, flops: float, bandwidth: float) -> dict[Kernel, Passes]:
+        """All but the products are bound by the bytes that they read and write."""
+        item = self.item_bytes
+        cast = 0 if item == 4 else 4 + item  # softmax works in fp32
+        traffic: dict[Kernel, tuple[int, int]] = {
+            "stream": (1, 0),
+            "layer_norm": (2 * item, 5 * item),
+            "rms_norm": (2 * item, 5 * item),
+            "gelu": (2 * item, 3 * item),
+            "gelu_tanh": (2 * item, 3 * item),
+            "softmax": (item + 4 + cast, 8 + item + cast),
+            "mask": (2 * item, 4 * item),
+            "dropout": (2 * item + 1, 2 * item + 1),
+            "adamw": (36, 0),
+        }
+        call, fused = _CALL_SECONDS[self.machine.device.type], _FUSED_ATTENTION * flops
+        rates = {k: Passes(f / bandwidth, b / bandwidth) for k, (f, b) in traffic.items()}
+        rates["product"] = Passes(1 / flops, 2 / flops)
+        rates["attention"], rates["call"] = Passes(1 / fused, 2.5 / fused), Passes(call, call)
+        if self.is_cpu:
+            share = self.sharers / self.machine.cores
+            rates |= {k: Passes(f * share, b * share) for k, (f, b) in _CORE_SECONDS.items()}
+        return rates
+
+
+def _cited(rate: Rate) -> str:
+    return f"{rate.gb_per_second:g} GB/s ({rate.confidence} confidence: {rate.source})"
+
+
+def _flops(rate: float) -> str:
+    return f"{rate / 1e12:.4g} TFLOP/s" if rate >= 1e12 else f"{rate / 1e9:.3g} GFLOP/s"
+
+
+def _bytes(rate: float) -> str:
+    return f"{rate / 1e9:,.4g} GB/s"

@@ -1,0 +1,136 @@
+"""Ranking the settings that fit a number of devices. The global batch stays as it is."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+from pydantic import ValidationError
+
+from snakelm.config import RunConfig
+from snakelm.data.store import DataStore
+from snakelm.models import Architecture
+from snakelm.perf.sizing import architecture_of_run
+from snakelm.plan.machine import Machine
+from snakelm.plan.planner import plan_inference, plan_training
+from snakelm.plan.schema import Choice, Search
+from snakelm.plan.training import StepModel
+
+Settings = dict[str, dict[str, Any]]
+
+_INTERLEAVES = (2, 3, 4)  # more stages on a rank gain little, and each costs sends and memory
+_QUANTIZATIONS = (None, "int8", "int4")  # the most exact first
+
+
+def search(
+    run: RunConfig,
+    machine: Machine,
+    devices: int | None = None,
+    store: DataStore | None = None,
+    limit: int = 10,
+) -> Search:
+    """By default on the run's own number of devices. A run that only generates ranks its layouts.
+
+    Of settings that share DP, TP, PP and schedule, only the fastest is a choice.
+    """
+    architecture = architecture_of_run(run, store)
+    if not run.trains:
+        return _search_inference(run, architecture, machine, devices or run.inference.ranks, limit)
+    devices = devices or run.parallel.ranks
+    model, tried, fitting = None, 0, list[tuple[tuple[Any, ...], Choice]]()
+    for settings, variant in _accepted(run, _training_settings(run, machine, devices)):
+        model = model or StepModel(variant, architecture, machine)
+        plan, layout, tried = plan_training(variant, model), variant.parallel, tried + 1
+        if plan.memory.fits:
+            kind = (layout.data, layout.tensor, layout.schedule)
+            fitting.append((kind, Choice(settings=settings, training=plan)))
+    best: dict[tuple[Any, ...], Choice] = {}
+    for kind, choice in sorted(fitting, key=lambda pair: _training_rank(pair[1])):
+        best.setdefault(kind, choice)
+    choices = list(best.values())[:limit]
+    if choices and (generating := _inference_within(run, architecture, machine, devices)):
+        for choice in choices:
+            choice.settings |= generating
+    return Search(devices=devices, tried=tried, fitting=len(fitting), choices=choices)
+
+
+def _training_rank(choice: Choice) -> tuple[float, int]:
+    assert choice.training is not None
+    return choice.training.step_seconds, choice.training.memory.peak_bytes
+
+
+def _training_settings(run: RunConfig, machine: Machine, devices: int) -> Iterator[Settings]:
+    batch = run.train.global_batch_size
+    for tensor in _tensor_sizes(run, machine, devices):
+        for data in _divisors(devices // tensor):
+            pipeline = devices // (tensor * data)
+            if batch % data or pipeline > run.model.depth:
+                continue
+            schedules: list[dict[str, Any]] = [{"schedule": "1f1b"}]
+            if pipeline > 1:
+                schedules += [{"schedule": "interleaved", "interleave": n} for n in _INTERLEAVES]
+            zeros = range(1 if data == 1 else 4 if pipeline == 1 else 2)
+            sequences = (False, True) if tensor > 1 else (False,)
+            for size, schedule, zero, sequence, recompute in product(
+                _divisors(batch // data), schedules, zeros, sequences, (False, True)
+            ):
+                layout = {"data": data, "tensor": tensor, "pipeline": pipeline, "zero": zero}
+                yield {
+                    "parallel": layout | {"sequence": sequence} | schedule,
+                    "train": {"micro_batch_size": size, "recompute": recompute},
+                }
+
+
+def _search_inference(
+    run: RunConfig, architecture: Architecture, machine: Machine, devices: int, limit: int
+) -> Search:
+    """Quantising costs accuracy, so it ranks below all that fits without it."""
+    options: Iterator[Settings] = (
+        {"inference": {"tensor": tensor, "pipeline": devices // tensor, "quantize": quantize}}
+        for quantize, tensor in product(_QUANTIZATIONS, _tensor_sizes(run, machine, devices))
+    )
+    plans = [
+        (settings, plan_inference(variant, architecture, machine))
+        for settings, variant in _accepted(run, options)
+    ]
+    plans.sort(key=lambda p: (_QUANTIZATIONS.index(p[1].quantize), -p[1].decode_tokens_per_second))
+    choices = [Choice(settings=each, inference=plan) for each, plan in plans if plan.memory.fits]
+    return Search(devices=devices, tried=len(plans), fitting=len(choices), choices=choices[:limit])
+
+
+def _inference_within(
+    run: RunConfig, architecture: Architecture, machine: Machine, devices: int
+) -> Settings | None:
+    """Other settings for generating after training, if the run's own do not fit these devices."""
+    own = run.inference
+    has_room = own.ranks <= devices and own.tensor <= (machine.device.per_node or devices)
+    if has_room and plan_inference(run, architecture, machine).memory.fits:
+        return None
+    firsts = [
+        choice.settings
+        for ranks in _divisors(devices)
+        for choice in _search_inference(run, architecture, machine, ranks, 1).choices
+    ]
+    return min(firsts, key=lambda s: _QUANTIZATIONS.index(s["inference"]["quantize"]), default=None)
+
+
+def _tensor_sizes(run: RunConfig, machine: Machine, devices: int) -> list[int]:
+    """Those that split the model, and lie within a node without needing further nodes."""
+    return [
+        tensor
+        for tensor in _divisors(devices)
+        if tensor <= (machine.device.per_node or devices)
+        and machine.nodes(devices, tensor) == machine.nodes(devices, 1)
+        and run.model.tensor_parallel_problem(tensor, "tensor") is None
+    ]
+
+
+def _accepted(run: RunConfig, options: Iterator[Settings]) -> Iterator[tuple[Settings, RunConfig]]:
+    """The run file's own checks decide."""
+    for settings in options:
+        with suppress(ValidationError):
+            yield settings, run.replace(**settings)
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
