@@ -14,6 +14,7 @@ from snakelm.config import load_run
 from snakelm.config.paths import ResultsFolder, shipped_project
 from snakelm.errors import UserError
 from snakelm.models import architecture_of
+from snakelm.plan import schema as plan_schema
 from snakelm.report import comparison
 from snakelm.report.comparison import is_current, write_comparison
 from snakelm.report.published import read_published
@@ -140,6 +141,9 @@ def test_parquet_has_every_figure_of_metrics_json(full):
                 assert json.loads(row[key]) == value
             elif isinstance(value, dict):
                 check(value, f"{prefix}{key}.")
+            elif value is None:
+                under = [name for name in row if f"{name}.".startswith(f"{prefix}{key}.")]
+                assert {row[name] for name in under} == {None}
             else:
                 assert row[prefix + key] == value
 
@@ -167,5 +171,6 @@ def test_the_steps_table_has_the_curves(full):
 def test_the_manual_names_every_key():
     manual = (shipped_project() / "docs/report.md").read_text()
     schema = Metrics.model_json_schema()
-    keys = {key for part in (schema, *schema["$defs"].values()) for key in part["properties"]}
+    own = [part for name, part in schema["$defs"].items() if not hasattr(plan_schema, name)]
+    keys = {key for part in (schema, *own) for key in part["properties"]}
     assert {key for key in keys if not re.search(rf"[`.]{key}`", manual)} == set()

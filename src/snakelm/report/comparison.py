@@ -12,7 +12,9 @@ from pydantic import ValidationError
 
 from snakelm import __version__
 from snakelm.config.load import read_table
-from snakelm.config.paths import ResultsFolder
+from snakelm.config.paths import ResultsFolder, RunFolder
+from snakelm.console import warn
+from snakelm.errors import UserError
 from snakelm.files import write_text
 from snakelm.report.figures import Row, published_row, run_row
 from snakelm.report.html import render
@@ -44,6 +46,15 @@ def write_comparison(folder: ResultsFolder) -> None:
         written = sources
 
 
+def refresh_comparison(run: RunFolder) -> None:
+    """Trouble with the comparison must not cost a run its own report."""
+    if results := run.results:
+        try:
+            write_comparison(results)
+        except (UserError, OSError) as error:
+            warn(f"{results.report} is not up to date: {error}")
+
+
 def _read_sources(folder: ResultsFolder) -> _Sources:
     metrics = {}
     for run in folder.reported_runs():
@@ -72,7 +83,8 @@ def _write(folder: ResultsFolder, sources: _Sources) -> None:
     write_metrics(folder.metrics_table, ours + theirs)
     page = render(
         "comparison.html",
-        runs=runs,
+        runs=[each for each in runs if each.mode == "measured"],
+        rehearsals=[each for each in runs if each.mode == "rehearsal"],
         theirs=theirs,
         citations=[entry.citation() for entry in published],
         groups=_by_model(ours + theirs),

@@ -17,6 +17,7 @@ _WORDS = (
     wording.score,
     wording.score_name,
     wording.percent,
+    wording.signed,
     wording.scaled,
     wording.memory,
     wording.duration,
@@ -37,13 +38,17 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {word.__name__: word for word in _WORDS}
-    environment.filters |= {"prose": _prose, "width": _width}
+    environment.filters |= {"prose": _prose, "width": _width, "times": _times}
     return environment
 
 
 def _prose(text: str) -> Markup:
     """Plain text, in which what stands between backticks is code."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def _times(text: str) -> str:
+    return text.replace(" x ", " \N{MULTIPLICATION SIGN} ")
 
 
 def _width(share: float) -> str:

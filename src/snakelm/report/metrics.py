@@ -32,6 +32,7 @@ def compute_metrics(results: Results) -> Metrics:
     findings = find_all(evidence) if evidence else []
     return Metrics(
         run=results.name,
+        twin_of=results.twin_of,
         model=model,
         device=device,
         train=train,
@@ -40,12 +41,15 @@ def compute_metrics(results: Results) -> Metrics:
         answers=answer_questions(evidence, findings, results.sweep) if train else [],
         sweep=results.sweep,
         step_seconds=results.step_seconds,
-        provenance={
-            **(trained.provenance if trained else {}),
-            "reported_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "reported_by": f"snakelm {__version__}",
-        },
+        provenance=(trained.provenance if trained else {}) | reporter(),
     )
+
+
+def reporter() -> dict[str, str]:
+    return {
+        "reported_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "reported_by": f"snakelm {__version__}",
+    }
 
 
 def _model(results: Results) -> ModelMetrics:

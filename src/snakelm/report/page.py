@@ -20,6 +20,7 @@ SECTIONS = {
     "loss": "Loss",
     "throughput": "Throughput",
     "time": "Where the time goes",
+    "prediction": "Predicted and measured",
     "sweep": "Sweep",
     "products": "Matrix products",
     "memory": "Memory",

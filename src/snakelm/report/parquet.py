@@ -66,6 +66,10 @@ def _columns(model: type[BaseModel], prefix: str, rows: Sequence[Row]) -> Iterat
         elif get_origin(kind) is dict and get_args(kind)[1] in _SCALARS:
             keys = (column for row in rows for column in row if column.startswith(f"{name}."))
             yield from dict.fromkeys(keys, get_args(kind)[1]).items()
+        elif get_origin(kind) is dict and _is_model(get_args(kind)[1]):
+            groups = (c.rpartition(".")[0] for row in rows for c in row if c.startswith(f"{name}."))
+            for group in dict.fromkeys(groups):
+                yield from _columns(get_args(kind)[1], f"{group}.", rows)
         else:
             yield name, kind
 

@@ -27,14 +27,21 @@ class Results:
     generated: Generated | None
     step_seconds: dict[str, float]
     sweep: SweepMetrics | None = None
+    twin_of: str | None = None
 
 
-def read_results(run: RunConfig, folder: RunFolder) -> Results:
-    if run.data and run.data.source:  # reports get passed around
+def shareable(run: RunConfig) -> RunConfig:
+    """Without the secrets in its addresses, since reports get passed around."""
+    if run.data and run.data.source:
         run = run.replace(data={"source": without_secrets(run.data.source)})
     if run.data and (pairs := run.data.pairs) and pairs.validation:
         hidden = {"validation": without_secrets(pairs.validation)}
         run = run.replace(data={"pairs": pairs.model_dump() | hidden})
+    return run
+
+
+def read_results(run: RunConfig, folder: RunFolder) -> Results:
+    run = shareable(run)
     return Results(
         name=folder.name,
         run=run,
@@ -47,6 +54,7 @@ def read_results(run: RunConfig, folder: RunFolder) -> Results:
         generated=_read_if_there(Generated, folder.generation),
         step_seconds=_step_seconds(folder),
         sweep=read_sweep(folder, run),
+        twin_of=folder.twin_of.name if folder.twin_of else None,
     )
 
 

@@ -1,11 +1,14 @@
 """The shape of metrics.json. docs/report.md describes the keys, docs/measuring.md the methods."""
 
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from snakelm.config import Precision
+from snakelm.errors import UserError
 from snakelm.perf.mfu import FLOP_RULE
+from snakelm.plan.schema import Choice, Plan
 from snakelm.report.sweep import SweepMetrics
 
 FindingKind = Literal[
@@ -145,10 +148,41 @@ class Answer(BaseModel):
     answer: str
 
 
+class Compared(BaseModel):
+    predicted: float
+    measured: float
+    error: float | None  # predicted / measured - 1
+    unlike: str | None = None  # why the two are not of the same thing, and have no error
+
+
+class Prediction(BaseModel):
+    """How the plan of a measured run held."""
+
+    made: Literal["beforehand", "afterwards"] | None = None
+    figures: dict[str, Compared] = {}
+    problem: str | None = None  # why there is no plan
+
+
+class RehearsalMetrics(BaseModel):
+    reason: str  # why the real run did not happen here
+    command: str  # that starts it
+    settings_here: list[str] | None  # that would fit the devices present, as `--set` takes them
+    advice_here: str
+    layouts: list[Choice]  # predictions for the full size, the fastest first
+    twin: str  # its name. All that follows is the twin's, and was measured
+    twin_folder: str  # relative to the run's
+    model: ModelMetrics
+    device: DeviceMetrics | None
+    train: TrainMetrics | None
+    inference: InferenceMetrics | None
+    step_seconds: dict[str, float]
+
+
 class Metrics(BaseModel):
     schema_version: int = 1
     run: str
-    mode: Literal["measured"] = "measured"
+    mode: Literal["measured", "rehearsal"] = "measured"
+    twin_of: str | None = None  # the run that this small one rehearsed
     model: ModelMetrics
     device: DeviceMetrics | None
     train: TrainMetrics | None
@@ -156,5 +190,15 @@ class Metrics(BaseModel):
     findings: list[Finding] = []  # the gravest first
     answers: list[Answer] = []  # all six, or none if the run has not trained
     sweep: SweepMetrics | None = None
+    plan: Plan | None = None
+    prediction: Prediction | None = None  # of a measured run
+    rehearsal: RehearsalMetrics | None = None
     step_seconds: dict[str, float]
     provenance: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Metrics":
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            raise UserError(f"cannot read {path}. Run the report step again.") from None

@@ -2,12 +2,9 @@
 
 import json
 
-from pydantic import ValidationError
-
 from snakelm.config import RunFolder
 from snakelm.config.project import load_project
-from snakelm.errors import UserError
-from snakelm.report import wording
+from snakelm.report import plan_wording, wording
 from snakelm.report.schema import Metrics
 from snakelm.tracking.address import (
     hide_passwords,
@@ -18,11 +15,21 @@ from snakelm.tracking.address import (
 )
 from snakelm.tracking.records import Generated
 
+_Rows = list[tuple[str, str]]
 _BASIS_FINDINGS = ("wrong_peak", "no_peak")  # which repeat `train.mfu_problem`, if there is one
 
 
 def summarise(folder: RunFolder) -> str:
-    metrics = _read_metrics(folder)
+    metrics = Metrics.read(folder.metrics)
+    if metrics.rehearsal:
+        title, rows = f"Rehearsal of {metrics.run}", _rehearsal_rows(metrics, folder)
+    else:
+        title = f"Twin of {metrics.twin_of}" if metrics.twin_of else f"Run {metrics.run}"
+        rows = _measured_rows(metrics, folder)
+    return "\n".join([title, *(f"  {label:8}{text}" for label, text in rows)])
+
+
+def _measured_rows(metrics: Metrics, folder: RunFolder) -> _Rows:
     rows = []
     if train := metrics.train:
         rows.append(("Loss", f"{wording.loss(train.final_loss)} after {train.steps:,} steps."))
@@ -33,22 +40,66 @@ def summarise(folder: RunFolder) -> str:
         samples = Generated.read(folder.generation).samples
         rows += [("Sample", _one_line(s.text)) for s in samples[:1]]
     rows += zip(("MFU", "", "", ""), _mfu_lines(metrics), strict=False)
+    rows += _prediction_rows(metrics)
     said = _BASIS_FINDINGS if train and train.mfu_problem else ()
     for finding in metrics.findings:
         if finding.kind not in said:
             rows += [(finding.severity.title(), finding.title), ("", finding.remedy)]
-    rows.append(("Report", str(folder.report)))
+    return rows + _places(folder)
+
+
+def _rehearsal_rows(metrics: Metrics, folder: RunFolder) -> _Rows:
+    assert metrics.rehearsal
+    plan, rehearsal = metrics.plan, metrics.rehearsal
+    size = metrics.model.parameters
+    verdicts: list[str | None] = [
+        f"{wording.rounded(size)} parameters." if size else None,
+        plan_wording.fit_verdict(plan),
+    ]
+    if plan:
+        verdicts += [
+            *plan.problems,
+            plan_wording.speed_verdict(plan),
+            plan_wording.waste_verdict(plan),
+            plan_wording.better_verdict(plan, rehearsal.layouts),
+            f"It needs up to {wording.memory(plan.disk.peak_bytes)} of disk.",
+        ]
+    ran = [f"{wording.rounded(rehearsal.model.parameters or 0)} parameters, which really ran here."]
+    if train := rehearsal.train:
+        loss = wording.loss(train.final_loss)
+        ran.append(f"It trained {train.steps:,} steps at {train.layout}, to a loss of {loss}.")
+    if inference := rehearsal.inference:
+        ran.append(f"It generated at TP {inference.tensor} x PP {inference.pipeline}.")
+    return [
+        *_labelled("Note", plan_wording.NOT_RUN, rehearsal.reason),
+        *_labelled("Plan", *verdicts),
+        *_labelled("Twin", *ran),
+        *_places(folder),
+        *_labelled("Here", rehearsal.advice_here, " ".join(rehearsal.settings_here or ())),
+        *_labelled("Next", "For the real run, where its devices are:", rehearsal.command),
+    ]
+
+
+def _labelled(label: str, *lines: str | None) -> _Rows:
+    return [("" if index else label, line) for index, line in enumerate(filter(None, lines))]
+
+
+def _prediction_rows(metrics: Metrics) -> _Rows:
+    prediction = metrics.prediction
+    if not (prediction and (rate := prediction.figures.get("samples_per_second"))):
+        return []
+    words = (
+        f"{wording.figure(rate.predicted)} samples/s predicted {prediction.made}, and "
+        f"{wording.figure(rate.measured)} measured."
+    )
+    return [("Plan", words)]
+
+
+def _places(folder: RunFolder) -> _Rows:
+    rows = [("Report", str(folder.report))]
     if folder.results and folder.results.report.exists():
         rows.append(("", f"{folder.results.report} compares it with other runs"))
-    rows.append(("MLflow", _where_mlflow_is()))
-    return "\n".join([f"Run {metrics.run}", *(f"  {label:8}{text}" for label, text in rows)])
-
-
-def _read_metrics(folder: RunFolder) -> Metrics:
-    try:
-        return Metrics.model_validate_json(folder.metrics.read_bytes())
-    except (OSError, ValidationError):
-        raise UserError(f"cannot read {folder.metrics}. Run the report step again.") from None
+    return [*rows, ("MLflow", _where_mlflow_is())]
 
 
 def _mfu_lines(metrics: Metrics) -> list[str]:

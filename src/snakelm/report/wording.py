@@ -3,6 +3,7 @@
 from snakelm.report.schema import Metrics, TrainMetrics
 
 _COUNTS = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
+_SIZES = ((40, "TiB"), (30, "GiB"))
 _PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
@@ -40,6 +41,10 @@ def percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.1%}"
 
 
+def signed(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:+.0%}"
+
+
 def scaled(value: float, unit: str) -> str:
     """As in `20.48 TFLOP/s`."""
     size, prefix = next(((s, p) for s, p in _PREFIXES if value >= s), (1, ""))
@@ -49,7 +54,8 @@ def scaled(value: float, unit: str) -> str:
 def memory(size: int | None) -> str:
     if size is None:
         return "n/a"
-    return f"{figure(size / 2**30)} GiB" if size >= 2**30 else f"{figure(size / 2**20)} MiB"
+    power, unit = next(((p, u) for p, u in _SIZES if size >= 2**p), (20, "MiB"))
+    return f"{figure(size / 2**power)} {unit}"
 
 
 def duration(seconds: float | None) -> str:
@@ -59,6 +65,8 @@ def duration(seconds: float | None) -> str:
         return f"{figure(seconds * 1000) if seconds >= 5e-6 else 0} ms"
     if seconds < 10:
         return f"{seconds:.2f} s"
+    if seconds >= 3 * 86400:
+        return f"{figure(seconds / 86400)} days"
     if seconds >= 7200:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"

@@ -1,16 +1,15 @@
 """The report step: metrics.json, report.html and their Parquet files."""
 
 from snakelm.config import RunConfig, RunFolder
-from snakelm.config.paths import ResultsFolder
 from snakelm.console import warn
 from snakelm.data.store import DataStore
-from snakelm.errors import UserError
 from snakelm.files import write_text
-from snakelm.report.comparison import write_comparison
+from snakelm.report.comparison import refresh_comparison
 from snakelm.report.figures import run_row
 from snakelm.report.metrics import compute_metrics
 from snakelm.report.page import render_page
 from snakelm.report.parquet import write_metrics, write_steps
+from snakelm.report.prediction import with_prediction
 from snakelm.report.results import read_results
 from snakelm.tracking.events import log_step
 from snakelm.tracking.mirror import mirror_events
@@ -20,23 +19,14 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     with log_step(folder.events("report")) as log:
         mirror_events(folder, store.events(run))
         results = read_results(run, folder)
-        metrics = compute_metrics(results)
+        metrics = with_prediction(compute_metrics(results), results, folder, store)
         write_text(folder.report, render_page(results, metrics))
         write_metrics(folder.metrics_table, [run_row(metrics)])
         write_steps(folder.steps_table, results.history)
         # The last of the run's own, because this file is what says that it is complete.
         write_text(folder.metrics, metrics.model_dump_json(indent=2) + "\n")
-        if folder.results:
-            _compare(folder.results)
+        refresh_comparison(folder)
         if metrics.train and metrics.train.mfu is not None:
             log.metrics["mfu"] = metrics.train.mfu
         if metrics.train and metrics.train.mfu_problem:
             warn(metrics.train.mfu_problem)
-
-
-def _compare(folder: ResultsFolder) -> None:
-    """Trouble with the comparison must not cost a run its own report."""
-    try:
-        write_comparison(folder)
-    except (UserError, OSError) as error:
-        warn(f"{folder.report} is not up to date: {error}")

@@ -10,6 +10,7 @@ from snakelm.console import warn
 from snakelm.errors import UserError
 from snakelm.tracking.address import hide_passwords, resolve_uri
 from snakelm.tracking.mirror import mirror_events
+from snakelm.tracking.rehearsed import REHEARSAL, TrackedRehearsal
 from snakelm.tracking.store import Store, configure_mlflow, root_cause
 from snakelm.tracking.tracked_run import TrackedRun
 
@@ -32,7 +33,7 @@ class Forwarder:
         self._experiment = experiment
         self._uri = resolve_uri(uri)
         self._store: Store | None = None
-        self._tracked: dict[RunFolder, TrackedRun] = {}
+        self._tracked: dict[RunFolder, tuple[TrackedRun, TrackedRehearsal]] = {}
         self._warned = False
         self._failing = False
         self._stopping = threading.Event()
@@ -79,9 +80,9 @@ class Forwarder:
 
     def _forward(self, killed_after_seconds: float | None) -> str | None:
         """One pass over the runs. Returns the first problem; one bad run holds up no other."""
-        begun = [folder for folder in self._runs if _has_begun(folder)]
+        begun = [folder for folder in self._runs if folder.config.exists() or has_events(folder)]
         try:
-            for folder in begun:
+            for folder in filter(_has_really_begun, begun):
                 mirror_events(folder, self._runs[folder])
             if not any(map(has_events, begun)):
                 return None
@@ -93,8 +94,14 @@ class Forwarder:
         for folder in begun:
             try:
                 if folder not in self._tracked:
-                    self._tracked[folder] = TrackedRun(self._store, folder)
-                self._tracked[folder].send(killed_after_seconds)
+                    store = self._store
+                    self._tracked[folder] = (
+                        TrackedRun(store, folder),
+                        TrackedRehearsal(store, folder),
+                    )
+                run, rehearsal = self._tracked[folder]
+                run.send(killed_after_seconds)
+                rehearsal.send()
             except Exception as error:
                 self._tracked.pop(folder, None)
                 problems.append(self._describe(folder.root, error))
@@ -105,8 +112,9 @@ class Forwarder:
 
 
 def has_events(folder: RunFolder) -> bool:
-    return any(folder.events(step).exists() for step in STEPS)
+    return any(folder.events(step).exists() for step in (*STEPS, REHEARSAL))
 
 
-def _has_begun(folder: RunFolder) -> bool:
-    return folder.config.exists() or has_events(folder)
+def _has_really_begun(folder: RunFolder) -> bool:
+    """Data that other runs prepared must not make a run that was only rehearsed look begun."""
+    return folder.config.exists() or any(folder.events(step).exists() for step in STEPS)

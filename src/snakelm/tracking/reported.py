@@ -19,7 +19,7 @@ _SWEEP_FIGURES = ("e2e_time", "p_whole", "p_train", "p_core", "mfu", "scaling_ef
 
 def report_figures(results: Mapping[str, Any], stored: Iterable[str]) -> dict[str, Any]:
     """Those among the `stored` names that an earlier report gave, and this does not, are None."""
-    figures = _forgotten(stored, (*_GROUPS, "sweep"))
+    figures = _forgotten(stored, (*_GROUPS, "sweep", "predicted", "prediction_error"))
     for part, keys in _FIGURES.items():
         figures |= {key: (results.get(part) or {}).get(key) for key in keys}
     for group in _GROUPS:
@@ -27,6 +27,8 @@ def report_figures(results: Mapping[str, Any], stored: Iterable[str]) -> dict[st
         figures |= {f"{group}.{key}": value for key, value in values.items()}
     for row in (results.get("sweep") or {}).get("rows", []):
         figures |= {f"sweep.{row['name']}.{key}": row.get(key) for key in _SWEEP_FIGURES}
+    for key, each in (results.get("prediction") or {}).get("figures", {}).items():
+        figures |= {f"predicted.{key}": each["predicted"], f"prediction_error.{key}": each["error"]}
     return figures
 
 
@@ -36,6 +38,7 @@ def report_tags(results: Mapping[str, Any], stored: Iterable[str]) -> dict[str, 
     return {
         **_forgotten(stored, ("finding", "answer")),
         "mode": results["mode"],
+        "prediction_made": (results.get("prediction") or {}).get("made"),
         "peak_source": (results.get("device") or {}).get("peak_source"),
         "mfu_problem": train.get("mfu_problem"),
         "reached_target": train.get("reached_target"),

@@ -77,6 +77,9 @@ class TrackedRun:
                 or store.create_run(self._folder.name, self._start_time(), {_IDENTITY: identity})
             )
             self._parent.set_tags({_IDENTITY: identity, "folder": self._folder.root.resolve()})
+            if real := self._folder.twin_of:
+                note = f"The small twin that rehearsed {real.name}. No figure is of the full size."
+                self._parent.set_tags({"twin_of": real.name, "mlflow.note.content": note})
         self._identity, self._children, self._curves = identity, {}, {}
 
     def _start_time(self) -> float:
@@ -129,6 +132,8 @@ class TrackedRun:
             _log_figures(parent, (attempt.end or {}).get("metrics", {}), reported_at)
             return
         results = orjson.loads(folder.metrics.read_bytes())
+        if results["mode"] == "rehearsal":  # which has a run of its own
+            return
         stored_metrics, stored_tags = parent.names()
         _log_figures(parent, report_figures(results, stored_metrics), reported_at)
         for path in (folder.report, folder.metrics):
