@@ -6,7 +6,7 @@ import os
 import pyarrow.parquet as pq
 import pytest
 from report.test_pages import Page
-from report.written_run import RUN, WrittenRun
+from report.written_run import GPT2_FLOPS, RUN, WrittenRun
 
 from snakelm.plan.machine import find_machine
 from snakelm.plan.planner import plan_run
@@ -39,7 +39,9 @@ def test_the_plan_is_of_what_ran_and_not_of_the_run_file(run):
     rate = figures["samples_per_second"]
     assert rate["measured"] == pytest.approx(129.55)
     assert rate["error"] == pytest.approx(plan["samples_per_second"] / 129.55 - 1)
-    assert figures["mfu"]["predicted"] == pytest.approx(plan["training"]["mfu"])
+    assert figures["mfu"]["predicted"] == pytest.approx(
+        plan["samples_per_second"] * GPT2_FLOPS / (4 * 20.48e12)
+    )
     assert figures["peak_bytes"]["measured"] == int(0.7 * 2**34)
     assert all(figure["error"] is not None for figure in figures.values())
     section = Page(run.folder.report.read_text()).sections["prediction"]

@@ -43,9 +43,7 @@ def test_no_measured_column_holds_a_figure_of_a_rehearsal(folder):
 
 def test_the_page_leads_with_the_verdict_and_ends_with_the_command(folder):
     page = Page(folder.report.read_text())
-    assert [key for key in page.sections if key != "layouts"] == [
-        key for key in ("", *SECTIONS) if key != "layouts"
-    ]
+    assert list(page.sections) == ["", *SECTIONS]
     for text in (NOT_RUN, "It should fit 96", "samples/s", "The pipeline idles"):
         assert text in page.sections[""]
     for text in (COMMAND, "parallel.data=1", MARKUP):
@@ -77,7 +75,7 @@ def test_a_layout_that_does_not_fit_leads_with_that(tmp_path, folder):
     config = recipe().replace(parallel={"data": 6, "tensor": 1, "pipeline": 1, "zero": 0})
     real, _ = rehearse(tmp_path, config, layouts=[better])
     sections = Page(real.folder.report.read_text()).sections
-    for text in ("It would not fit", "If it fitted", "ZeRO-1 should fit"):
+    for text in ("It would not fit", "If it fitted", "ZeRO-1, should fit"):
         assert text in sections[""]
     assert "parallel.tensor=4" in sections["layouts"]
 
@@ -94,3 +92,9 @@ def test_without_a_plan_the_model_is_still_the_full_size(tmp_path):
     assert list(Page(real.folder.report.read_text()).sections) == ["", "twin", "next"]
     assert "there is no plan" in summarise(real.folder)
     assert "no plan" in Page(real.folder.results.report.read_text()).sections["rehearsals"]
+
+
+def test_a_recipes_published_rate_stands_beside_its_prediction(tmp_path, folder):
+    real, _ = rehearse(tmp_path, name="gpt2_13b")
+    assert "published 2.27 samples/s" in Page(real.folder.report.read_text()).sections[""]
+    assert "published" not in Page(folder.report.read_text()).sections[""]

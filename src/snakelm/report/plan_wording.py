@@ -58,8 +58,11 @@ def better_verdict(plan: Plan, layouts: Sequence[Choice]) -> str | None:
     best = layouts[0] if layouts else None
     if best is None or (job := best.training or best.inference) is None:
         return None
+    layout = job.layout
+    if best.inference and best.inference.quantize:
+        layout += f" with {best.inference.quantize} weights"
     if not plan.fits:
-        return f"{job.layout} should fit."
+        return f"Other settings, at {layout}, should fit."
     if best.training and plan.training:
         gain = best.training.samples_per_second / plan.training.samples_per_second
     elif best.inference:
@@ -68,4 +71,4 @@ def better_verdict(plan: Plan, layouts: Sequence[Choice]) -> str | None:
         return None
     if gain < 1 + _NOTABLE_SHARE:
         return None
-    return f"The best settings found, at {job.layout}, should be {figure(gain)} times as fast."
+    return f"The best settings found, at {layout}, should be {figure(gain)} times as fast."

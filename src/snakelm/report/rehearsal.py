@@ -17,6 +17,7 @@ from snakelm.report.history import History
 from snakelm.report.html import render
 from snakelm.report.metrics import reporter
 from snakelm.report.parquet import write_metrics, write_steps
+from snakelm.report.published import read_published
 from snakelm.report.results import shareable
 from snakelm.report.schema import DeviceMetrics, Metrics, ModelMetrics, RehearsalMetrics
 from snakelm.tracking.events import log_step
@@ -136,6 +137,11 @@ def _render_page(run: RunConfig, metrics: Metrics) -> str:
         "speed_verdict": plan and plan_wording.speed_verdict(plan),
         "waste_verdict": plan and plan_wording.waste_verdict(plan),
         "better_verdict": plan and plan_wording.better_verdict(plan, metrics.rehearsal.layouts),
+        "published": [
+            entry
+            for entry in read_published()
+            if entry.run == metrics.run and metrics.device and entry.devices == metrics.device.count
+        ],
         "settings": dump_run(run),
     }
     keys = SECTIONS if plan else ("twin", "next")

@@ -57,12 +57,13 @@ def _rehearsal_rows(metrics: Metrics, folder: RunFolder) -> _Rows:
         plan_wording.fit_verdict(plan),
     ]
     if plan:
+        besides = f", besides: {', '.join(plan.disk.unknown)}" if plan.disk.unknown else ""
         verdicts += [
             *plan.problems,
             plan_wording.speed_verdict(plan),
             plan_wording.waste_verdict(plan),
             plan_wording.better_verdict(plan, rehearsal.layouts),
-            f"It needs up to {wording.memory(plan.disk.peak_bytes)} of disk.",
+            f"It needs {wording.memory(plan.disk.peak_bytes)} of disk{besides}.",
         ]
     ran = [f"{wording.rounded(rehearsal.model.parameters or 0)} parameters, which really ran here."]
     if train := rehearsal.train:
