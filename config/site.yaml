@@ -20,7 +20,7 @@ runtime:
 nodes:
   cpu: {} # no devices. Give it a partition if that of the devices refuses jobs without any
   default:
-    device: Z100 # an entry of config/devices.yaml
+    device: Z100 # an entry of config/devices.yaml, which runs are planned for
     count: 4 # devices in a node
     # partition: dcu # also account and qos
     # gres: dcu:z100 # where the profile's dcu or gpu is not enough
@@ -52,3 +52,5 @@ folders:
   results: results # with checkpoints. If it is elsewhere, results/ becomes a link to it
   cache: null # images and packages. null: DATA/cache
   # Once any of the three is moved, pip, the hub and Apptainer keep their caches there too.
+
+quota_gb: null # what the data and results folders may hold together. A run that would pass it is refused

@@ -51,3 +51,15 @@ class Folder:
 
     def read_json(self, name):
         return json.loads((self.root / name).read_text())
+
+
+def show_accelerators(folder, monkeypatch, count, name="NVIDIA H100 80GB HBM3"):
+    """Put an nvidia-smi on the path that lists so many."""
+    rows = "".join(f"{index}, GPU-{index}\\n" for index in range(count))
+    names = f"{name}\\n" * count
+    tool = folder / "nvidia-smi"
+    answers = f"*=name) printf '{names}';; *) printf 'index, uuid\\n{rows}';;"
+    tool.write_text(f"#!/bin/sh\ncase $1 in {answers} esac\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

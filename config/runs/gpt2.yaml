@@ -1,5 +1,6 @@
 # LiBai's GPT-2 recipe: 30M parameters on one node of 4 Z100 (16 GB).
 # 10,000 steps take about 0.35 hours at the recipe's published 129.55 samples/s.
+needs_accelerators: true # where there are too few, the workflow plans and rehearses it
 model:
   family: gpt2
   layers: 6

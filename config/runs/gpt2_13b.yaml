@@ -1,6 +1,7 @@
 # LiBai's GPT2-13B recipe: 13.1B parameters on 24 nodes of 4 Z100 (16 GB).
 # 1,300 steps take about 7.6 hours at the recipe's published 2.27 samples/s.
 # A checkpoint takes 157 GB.
+needs_accelerators: true # where there are too few, the workflow plans and rehearses it
 model:
   family: gpt2
   layers: 64

@@ -1,6 +1,7 @@
 # Megatron's 345M example on one node of 4 Z100 (16 GB).
 # Its micro-batch of 8 and 500,000 steps are cut down, to fit without fused attention and to end
 # within a day: about 20 hours at a predicted 20% MFU.
+needs_accelerators: true # where there are too few, the workflow plans and rehearses it
 model:
   family: gpt2
   layers: 24

@@ -1,6 +1,7 @@
 # FlagPerf's T5-small case: the released model learns to summarise news, on one node of 8 devices.
 # An epoch is 1,122 steps: 0.1 hours at the 875 samples/s published for 8 A100, where it took
 # 32 GiB of each. On smaller cards, lower micro_batch_size: the global batch stays the same.
+needs_accelerators: true # where there are too few, the workflow plans and rehearses it
 model:
   family: t5
   layers: 6

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -10,6 +11,8 @@ from tiny import assert_equivalent, events
 
 pytestmark = pytest.mark.cluster
 PROFILE = ("--profile", "slurm-dcu")
+TARGET = "results/gpt2_13b/metrics.json"
+ANY_DISK = ("--config", "ignore_plan=true")  # the lab has no room for checkpoints of 157 GB
 LONG = {"count": 4, "time_limit_minutes": 5000}
 
 
@@ -17,11 +20,13 @@ def queue_training(folder, lab, tiny, profile):
     """The 13B run on a corpus that is ready, so that training is its first job."""
     run = "config/runs/gpt2_13b.yaml"
     folder.edit(run, "{dataset: oscar}", f"{{prefix: {tiny.root / 'corpus'}}}")
-    folder.snakelm("run", "--detach", "--profile", profile, "results/gpt2_13b/metrics.json")
+    folder.snakelm("run", "--detach", "--profile", profile, TARGET, *ANY_DISK)
     wait_until(lambda: lab.jobs(folder), period=0.5)
     status = json.loads(folder.snakelm("status", "--json"))
     (job,) = lab.jobs(folder)
     assert status["runs"][0]["job"].startswith(f"{job['JobId']} PENDING")
+    assert f"Job         {job['JobId']} PENDING" in folder.snakemake(TARGET, status=1)
+    assert not (folder.root / "results/gpt2_13b/rehearsal").exists()
     os.killpg(*folder.workflows(), signal.SIGINT)
     wait_until(lambda: lab.jobs(folder)[0]["JobState"] == "CANCELLED", period=0.5)
     return job
@@ -36,6 +41,7 @@ def test_the_13b_run_asks_for_24_nodes_and_96_ranks(folder, lab, tiny, gpt2_toke
     assert (job["NumNodes"], job["NumTasks"], job["CPUs/Task"]) == ("24-24", "96", "8")
     assert job["TresPerNode"].endswith("dcu:4")
     assert (job["TimeLimit"], job["OverSubscribe"]) == ("12:00:00", "NO")
+    assert folder.read_json("results/gpt2_13b/plan.json")["training"]["nodes"] == 24
 
 
 def test_the_gpu_profile_checks_two_nodes_before_a_large_run(folder, lab, tiny, gpt2_tokenizer):
@@ -56,14 +62,41 @@ def test_the_gpu_profile_checks_two_nodes_before_a_large_run(folder, lab, tiny, 
         ({"partition": "big", "nodes": {"cpu": {}, "default": LONG}}, "limit is 720 minutes"),
         ({"nodes": {"cpu": {}, "default": {"count": 2}}}, "parallel.tensor (4) must fit"),
         ({"partition": "big", "runtime": {"image": "none.sif"}}, "none.sif"),
+        ({"partition": "big", "quota_gb": 100}, "GB for gpt2_13b's checkpoints"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_queued(folder, lab, site, message):
     folder.write("config/site.yaml", site)
-    output = folder.snakemake(*PROFILE, "results/gpt2_13b/metrics.json", status=1)
+    output = folder.snakemake(*PROFILE, TARGET, status=1)
     assert message in output
     assert "Traceback" not in output
     assert not lab.jobs(folder)
+
+
+def test_all_leaves_out_what_the_cluster_cannot_place(folder):
+    folder.edit("config/site.yaml", ", t5_small: large", "")
+    folder.edit("config/runs/t5_small.yaml", "micro_batch_size: 32", "micro_batch_size: 4")
+    output = folder.snakemake(*PROFILE, "--dry-run", "all")
+    assert "gpt2_13b is left out. Slurm cannot run pretrain of gpt2_13b" in output
+    assert "results/gpt2_13b/" not in output
+    assert "2x8-b4 of t5_small needs 8 devices in a node" in output
+    assert "point=2x8" not in output
+    assert "point=1x1" in output
+    assert "results/gpt2/metrics.json" in output
+
+
+def test_the_real_run_replaces_its_rehearsal_without_snakemakes_records(folder, lab, tiny):
+    target = "results/mine/metrics.json"
+    run = tiny.run(train={"device": "auto"}).model_dump()
+    folder.write("config/runs/mine.yaml", run | {"needs_accelerators": True})
+    folder.snakemake(target)
+    assert (folder.read_json(target)["mode"], lab.jobs(folder)) == ("rehearsal", [])
+    shutil.rmtree(folder.root / ".snakemake")
+    folder.snakemake(*PROFILE, target)
+    measured = folder.read_json(target)
+    assert (measured["mode"], measured["rehearsal"]) == ("measured", None)
+    assert "mine: complete" in folder.snakemake(target)
+    assert folder.read_json(target) == measured
 
 
 def test_the_trainer_joins_a_bare_srun_across_nodes(lab, tiny, unbroken, out):

@@ -54,7 +54,7 @@ def test_sixty_parts_become_text_on_eight_ranks(folder, weights):
     run = read_yaml(folder.root / FILE)
     run["model"] |= {"layers": 2, "hidden_size": 32, "heads": 8, "ffn_size": 48}
     run["inference"]["max_new_tokens"] = 4
-    folder.write(FILE, run)
+    folder.write(FILE, run | {"needs_accelerators": False})
     (folder.root / "config/start_ids.csv").write_text("20005, 20010, 20011, 150001, 150004\n")
 
     folder.snakemake(TARGET)

@@ -1,18 +1,17 @@
 """A sweep through the real workflow, and the points that are refused before it starts."""
 
-import os
 import re
 import sys
 
 import pytest
 from tiny import events
-from working_folder import Folder
+from working_folder import Folder, show_accelerators
 
 from snakelm.config import RunFolder, load_run
 from snakelm.config.points import sweep_points
 from snakelm.errors import UserError
 from snakelm.perf.sizing import find_run_file
-from snakelm.report.sweep import describe_sweep, point_settings, read_sweep
+from snakelm.report.sweep import current_outcome, describe_sweep, point_settings, read_sweep
 from snakelm.workflow.sweeps import check_fits_here, record_lack_of_memory, write_config
 
 FILE, TABLE = "config/runs/mine.yaml", "results/mine/sweep.json"
@@ -51,11 +50,7 @@ def test_a_point_that_cannot_work_is_named(sweep, message):
 
 
 def test_one_machine_does_not_pose_as_two_nodes_or_as_more_devices(tmp_path, monkeypatch):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text("#!/bin/sh\necho 'index, uuid'; echo '0, GPU-a'; echo '1, GPU-b'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    show_accelerators(tmp_path, monkeypatch, 2)
     fits, wide, spread = points("sweep={layouts: [1x2, 1x4, 2x1]}")
     check_fits_here("gpt2", fits)
     with pytest.raises(UserError, match="1x4-b4 of gpt2 needs 4 devices, and this machine has 2"):
@@ -86,6 +81,10 @@ def test_only_what_bears_on_speed_has_a_point_measured_again(change, matters):
         ("torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB", "out of memory"),
         ("srun: error: node3: task 5: Out Of Memory", "out of memory"),
         ("error: cannot read corpus.bin: Permission denied", "not run"),
+        (
+            "error: rank 0 was killed by SIGKILL. The system does that when memory runs out.",
+            "not run",
+        ),
     ],
 )
 def test_only_a_lack_of_memory_is_a_result(tmp_path, line, status):
@@ -97,6 +96,14 @@ def test_only_a_lack_of_memory_is_a_result(tmp_path, line, status):
     sweep = read_sweep(folder, run)
     assert [(row.layout, row.status, row.p_core) for row in sweep.rows] == [("2x4", status, None)]
     assert f"2x4-b4, {status}" in describe_sweep(sweep)
+
+
+def test_a_kill_counts_when_the_kernel_says_it_was_for_memory(tmp_path):
+    folder, (point,) = RunFolder(tmp_path), points("sweep.layouts=[2x4]")
+    write_config(folder, point)
+    (tmp_path / "log").write_text("error: rank 0 was killed by SIGKILL.\n")
+    assert record_lack_of_memory(point.folder(folder), tmp_path / "log", kernel_killed=True)
+    assert "kernel" in current_outcome(folder, point).out_of_memory
 
 
 def jobs(output):
@@ -149,3 +156,12 @@ def test_a_sweep_alone_and_then_with_other_lists(tiny, tmp_path):
     whole = ask("-n", "results/mine/metrics.json", layouts=["1x2"])
     assert {"sweep", "pretrain", "report"} <= jobs(whole)
     assert "1x2-b2" not in jobs(whole)
+
+    folder.write(FILE, run | {"sweep": {"steps": 4, "layouts": ["1x2", "2x1"]}})
+    assert "needs 2 nodes" in folder.snakemake(TABLE, status=1)
+    folder.snakemake("results/mine/metrics.json", "--until", "sweep")
+    measured, unplaced = folder.read_json(TABLE)["rows"]
+    assert (measured["status"], unplaced["status"]) == ("measured", "not run")
+    assert "needs 2 nodes, and this is one machine" in unplaced["problem"]
+    assert "sweep" not in jobs(folder.snakemake("-n", "results/mine/metrics.json"))
+    assert "needs 2 nodes" in folder.snakemake(TABLE, status=1)

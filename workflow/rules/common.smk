@@ -7,7 +7,7 @@ from pathlib import Path
 from snakemake.settings.types import DeploymentMethod
 
 from snakelm.cluster.request import RESOURCES
-from snakelm.config.paths import ResultsFolder
+from snakelm.config.paths import TWIN, ResultsFolder
 from snakelm.config.points import POINT_NAME, sweep_points, sweep_table
 from snakelm.console import TERMINAL_VARIABLE
 from snakelm.errors import UserError
@@ -51,7 +51,7 @@ if DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method:
 
 
 wildcard_constraints:
-    run=RUN_NAME,
+    run=f"{RUN_NAME}(?:/{TWIN})?",
     key="[^/]+",
 
 
@@ -76,10 +76,6 @@ def model_inputs(wildcards):
     return runs.model_inputs(wildcards.run)
 
 
-def training_record(wildcards):
-    return [run_folder(wildcards.run).trained] * checked(runs.__getitem__)(wildcards.run).trains
-
-
 @checked
 def point_inputs(wildcards):
     """None for a point that has been measured as it is now described."""
@@ -99,14 +95,33 @@ def point_records(wildcards):
         raise UserError(
             f"{run_file(wildcards.run)} has no sweep. Add one, such as sweep: {{layouts: [1x1, 1x2]}}"
         )
-    if not sweeps.is_table_current(folder, run):
+    # A sweep that is itself the target must run whole.
+    is_target = str(sweep_table(folder)) in workflow.dag.targetfiles
+    obstacles = {} if is_target else project.obstacles(wildcards.run)
+    if not sweeps.is_table_current(folder, run, obstacles):
         workflow.dag.forcefiles.add(str(sweep_table(folder)))
-    return [point.folder(folder).outcome for point in sweep_points(run)]
+    placed = [point for point in sweep_points(run) if point.name not in obstacles]
+    return [point.folder(folder).outcome for point in placed]
 
 
 @checked
-def sweep_record(wildcards):
-    return [sweep_table(run_folder(wildcards.run))] if runs[wildcards.run].sweep else []
+def report_inputs(wildcards):
+    """The run's own results, or else its twin's, or none where the real run is elsewhere."""
+    name, folder, rehearsals = wildcards.run, run_folder(wildcards.run), project.rehearsals
+    check_executor()
+    if rehearsals.is_due(name):
+        workflow.dag.forcefiles.add(str(folder.metrics))
+    if rehearsals.mode(name) == "real":
+        own = [folder.trained] * runs[name].trains + [sweep_table(folder)] * bool(runs[name].sweep)
+        return [*own, folder.gemm_profile, folder.generation, *prerequisites_of("report")(wildcards)]
+    if rehearsals.mode(name) == "elsewhere" and not rehearsals.has_result(name):
+        raise rehearsals.refusal(name)
+    rehearsals.announce(name)
+    return [folder.twin.metrics] if rehearsals.mode(name) == "rehearsal" else []
+
+
+def report_step(wildcards):
+    return "rehearsal" if project.rehearsals.mode(wildcards.run) == "rehearsal" else "report"
 
 
 def comparison_if_due(wildcards):
@@ -154,12 +169,16 @@ def resources_of(step):
     return {"mpi": "", "tasks_per_gpu": 0, **{key: resource(key) for key in RESOURCES}}
 
 
-@checked
-def start_project():
+def check_executor():
     if workflow.non_local_exec and not project.config.cluster:
         raise UserError(
             "to use a cluster, give --profile slurm-dcu or slurm-gpu, and no --configfile"
         )
+
+
+@checked
+def start_project():
+    check_executor()
     jobs = list(workflow.dag.needrun_jobs())
     steps = [job for job in jobs if {"run", "key"} & set(job.wildcards.keys())]
     project.start(

@@ -2,13 +2,10 @@ report: "../report/workflow.rst"
 
 
 # metrics.json says that the run is complete. The step also brings the comparison up to date.
+# A rehearsal's has a single input: that of its twin, which the same rules make in RUN/rehearsal/.
 rule report:
     input:
-        training_record,
-        sweep_record,
-        RUN / "gemm/profile.json",
-        RUN / "generation/generation.json",
-        prerequisites_of("report"),
+        report_inputs,
     output:
         shown(RUN / "metrics.json", "Run {run}", "The figures, as JSON"),
         shown(RUN / "report.html", "Run {run}", "The report"),
@@ -19,8 +16,10 @@ rule report:
     localrule: True
     conda:
         ENVIRONMENT
+    resources:
+        step=report_step,
     shell:
-        "launch report {wildcards.run} {log:q}"
+        "launch {resources.step} {wildcards.run} {log:q}"
 
 
 rule comparison:

@@ -21,11 +21,14 @@ def sync(
     from snakelm.console import say
     from snakelm.tracking.forward import Forwarder, has_events
 
+    def with_parts(run: RunFolder) -> list[RunFolder]:
+        return [run, run.twin, *point_folders(run)]
+
     for path in folders or ():
-        if not any(map(has_events, [RunFolder(path), *point_folders(RunFolder(path))])):
+        if not any(map(has_events, with_parts(RunFolder(path)))):
             raise UserError(f"{path} has no events. Name a run's folder, such as results/demo.")
     named = [RunFolder(path) for path in folders or sorted(Path("results").glob("*"))]
-    runs = [each for run in named for each in (run, *point_folders(run)) if has_events(each)]
+    runs = [each for run in named for each in with_parts(run) if has_events(each)]
     if not runs:
         raise UserError("there are no runs under results/. Name a run's folder, or start a run.")
     tracking = load_project().tracking

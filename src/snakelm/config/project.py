@@ -20,6 +20,7 @@ class ProjectConfig(Section):
     runs: list[str] | None = ["demo"]  # None: the recipes, as far as their files are there
     recipes: list[str] = []
     cluster: ClusterConfig | None = None  # set by a Slurm profile
+    ignore_plan: bool = False  # start a run even if it is predicted not to fit
     tracking: TrackingConfig = TrackingConfig()
 
 

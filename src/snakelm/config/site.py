@@ -102,6 +102,7 @@ class SiteConfig(Section):
     runtime: RuntimeConfig = RuntimeConfig()
     mirrors: Mirrors = Mirrors()
     folders: Folders = Folders()
+    quota_gb: PositiveFloat | None = None  # for the data and results folders together
 
     @model_validator(mode="after")
     def _check_placement(self) -> "SiteConfig":

@@ -26,7 +26,7 @@ from snakelm.runtime import Runtime
 from snakelm.workflow.logged import StepOutput, pass_on_signals
 from snakelm.workflow.runs import RESULTS, run_folder
 from snakelm.workflow.settings import record_settings, settings_of
-from snakelm.workflow.sweeps import begin_afresh, record_lack_of_memory
+from snakelm.workflow.sweeps import begin_afresh, kills_for_memory, record_lack_of_memory
 
 _LAST_CALL_SECONDS = 5  # before the time limit, after which a job cannot requeue itself
 _REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
@@ -34,7 +34,7 @@ _REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
 
 class Attempt:
     def __init__(self, step: str, name: str) -> None:
-        """`name` is a run's, or RUN/sweep/POINT."""
+        """`name` is a run's, RUN/rehearsal or RUN/sweep/POINT."""
         self.step, self.name = step, name
         self.folder, self.site = run_folder(name), load_site()
         data = str(self.site.data_folder)
@@ -47,6 +47,7 @@ class Attempt:
             point = PointFolder(self.folder.root) if self.step == "sweep_point" else None
             if point:
                 begin_afresh(point)
+            kills_before = kills_for_memory()
             try:
                 status = self._in_job(output) if place == "job" else self._here(output, place)
             except UserError as error:
@@ -54,7 +55,7 @@ class Attempt:
                 return 1
             if status and point:
                 output.drain()
-                if record_lack_of_memory(point, log):
+                if record_lack_of_memory(point, log, kills_for_memory() > kills_before):
                     output.say("It ran out of memory. Its row will say so, and the sweep goes on.")
                     return 0
             if status == 0:
@@ -64,7 +65,8 @@ class Attempt:
     def _here(self, output: StepOutput, place: str) -> int:
         self._announce(output, host_name())
         on_host = [sys.executable, "-m", "snakelm", *self.arguments]
-        command = on_host if place == "submit-host" else self._in_runtime({})
+        is_on_host = place == "submit-host" or self.step == "rehearsal"  # it describes the host
+        command = on_host if is_on_host else self._in_runtime({})
         process = output.start(command, self.site.variables())
         pass_on_signals(process, {number: number for number in (signal.SIGTERM, signal.SIGUSR1)})
         return process.wait()

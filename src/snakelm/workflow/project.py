@@ -8,8 +8,14 @@ from typing import Any
 from snakelm.cluster.allocation import CONFIGURATION_VARIABLE
 from snakelm.cluster.executor import correct_executor, quote_paths_for_the_shell
 from snakelm.cluster.preflight import check_request
-from snakelm.cluster.request import SUBMITTED_STEPS, Request, request_for, request_for_point
-from snakelm.cluster.slurm import live_jobs
+from snakelm.cluster.request import (
+    DEVICE_STEPS,
+    SUBMITTED_STEPS,
+    Request,
+    request_for,
+    request_for_point,
+)
+from snakelm.cluster.slurm import list_nodes, live_jobs
 from snakelm.config import load_run
 from snakelm.config.points import Point, sweep_points, sweep_table
 from snakelm.config.project import ProjectConfig
@@ -18,15 +24,19 @@ from snakelm.config.site import freeze_site, load_site
 from snakelm.console import say, warn
 from snakelm.data.store import DataStore, check_local_inputs
 from snakelm.errors import MissingInput, UserError
+from snakelm.plan.schema import Plan
+from snakelm.plan.text import describe_plan
 from snakelm.report.summary import summarise
 from snakelm.report.sweep import SweepTable, describe_sweep
 from snakelm.runtime import Runtime
 from snakelm.tracking.forward import Forwarder
 from snakelm.workflow import sweeps
+from snakelm.workflow.admission import Admission
 from snakelm.workflow.presence import Presence
+from snakelm.workflow.rehearsal import Rehearsals
 from snakelm.workflow.runs import Runs, link_results, run_file, run_folder
-from snakelm.workflow.settings import record_settings, settings_of
-from snakelm.workflow.status import jobs_of, submitted_jobs
+from snakelm.workflow.settings import record_settings, record_start, settings_of
+from snakelm.workflow.status import holds_rehearsal, jobs_of, submitted_jobs
 
 
 class Project:
@@ -37,6 +47,10 @@ class Project:
         self.site, self.is_main = load_site(), is_main
         self.store, self.runtime = DataStore(self.site.data_folder), Runtime(self.site)
         self.runs = Runs(self.store, resolved=not is_main)
+        on_cluster = self.config.cluster is not None
+        self.rehearsals = Rehearsals(self.runs, self.site, on_cluster)
+        self.admission = Admission(self.runs, self.site, on_cluster, self.config.ignore_plan)
+        self._obstacles: dict[str, dict[str, str]] = {}
         self._forwarder: Forwarder | None = None
         self._listed: list[str] | None = None
         self._swept: list[str] = []
@@ -63,6 +77,12 @@ class Project:
         return self._listed
 
     def _can_run(self, name: str) -> bool:
+        """A recipe that cannot run holds up no other. A run that is asked for by name does."""
+        if (mode := self.rehearsals.mode(name)) != "real":
+            is_left_out = mode == "elsewhere" and not self.rehearsals.has_result(name)
+            if is_left_out:
+                self.rehearsals.announce(name)
+            return not is_left_out
         try:
             self.runs[name]
         except MissingInput as error:
@@ -70,7 +90,48 @@ class Project:
                 raise
             warn(f"{name} is left out until its files are there. {error}")
             return False
+        try:
+            if self.config.runs is None and self.config.cluster:
+                self._check_placeable(name)
+        except UserError as error:
+            warn(f"{name} is left out. {error}")
+            return False
         return True
+
+    def _check_placeable(self, name: str) -> None:
+        run, folder = self.runs[name], run_folder(name)
+        if list_nodes() and any(jobs_of(name, run, self.store, live_jobs())):
+            return
+        made = {"pretrain": folder.trained} if run.trains else {}
+        made["inference"] = folder.generation
+        due = [step for step, path in made.items() if not path.exists()]
+        for step in due:
+            self._check_request(self.request(step, name), f"{step} of {name}")
+        self.admission.check_devices(name, due)
+
+    def _check_request(self, request: Request, purpose: str) -> None:
+        if list_nodes():  # a dry run works without Slurm
+            check_request(request, purpose)
+
+    def obstacles(self, name: str) -> dict[str, str]:
+        """Why each due point of the run's sweep that cannot be placed here cannot."""
+        if name not in self._obstacles:
+            self._obstacles[name] = found = {}
+            for point in sweep_points(self.runs[name]):
+                try:
+                    if sweeps.is_due(run_folder(name), point):
+                        self._check_point(name, point)
+                except UserError as error:
+                    found[point.name] = str(error).splitlines()[0].strip()
+                    warn(f"{found[point.name]} Its row will say that it was not run.")
+        return self._obstacles[name]
+
+    def _check_point(self, name: str, point: Point) -> None:
+        if self.config.cluster:
+            request = self.request("sweep_point", name, point.name)
+            self._check_request(request, f"sweep point {point.name} of {name}")
+        else:
+            sweeps.check_fits_here(name, point)
 
     def point(self, name: str, point: str) -> Point:
         try:
@@ -109,6 +170,7 @@ class Project:
 
         `points` are the jobs of sweeps, each as its run's name and its own.
         """
+        steps, rehearsed = self._set_rehearsals_apart(steps, points)
         self.runtime.check(on_cluster=self.config.cluster is not None)
         for step, name in steps:
             if step == "convert" and not (run := self.runs[name]).trains:
@@ -118,34 +180,64 @@ class Project:
         names = {name for _, name in steps} | {name for name, _ in points}
         live = self._live_steps(names)
         for name, point in points:
-            if self.config.cluster:
-                request = self.request("sweep_point", name, point)
-                check_request(request, f"sweep point {point} of {name}")
-            else:
-                sweeps.check_fits_here(name, self.point(name, point))
+            self._check_point(name, self.point(name, point))
         if self.config.cluster:
             submitted = [job for job in steps if job[0] in SUBMITTED_STEPS and job not in live]
             for request, (step, name) in {self.request(*job): job for job in submitted}.items():
                 check_request(request, f"{step} of {name}")
+        self.admission.check([job for job in steps if job not in live], {name for _, name in live})
+        if self.config.cluster:
             correct_executor()
             freeze_site(self.site)
             os.environ[CONFIGURATION_VARIABLE] = os.environ.get("SLURM_CONF", "")
         if not any(str(path) in outputs for path in self.runtime.prerequisites()):
             self.runtime.prepare()  # for a finished step that runs again
+        self._prepare_folders(names, rehearsed, points)
+        self._swept = [name for step, name in steps if step == "sweep"]
+        for name in self._swept:
+            for point, obstacle in self._obstacles.get(name, {}).items():
+                sweeps.record_obstacle(run_folder(name), self.point(name, point), obstacle)
+        self._start_forwarder()
+        self._presence.mark_started()
+
+    def _set_rehearsals_apart(
+        self, steps: Collection[tuple[str, str]], points: Collection[tuple[str, str]]
+    ) -> tuple[list[tuple[str, str]], set[str]]:
+        """The steps without the reports of rehearsals, and the runs that are being rehearsed."""
+        kept, rehearsed = [], set()
+        for step, name in [*steps, *(("sweep_point", name) for name, _ in points)]:
+            mode, real = self.rehearsals.mode(name), run_folder(name).twin_of
+            if mode == "elsewhere" or (mode == "rehearsal" and step in DEVICE_STEPS):
+                raise self.rehearsals.refusal(name)
+            if real and self.rehearsals.mode(real.name) == "rehearsal":
+                rehearsed.add(real.name)
+            if mode == "rehearsal" and step == "report":
+                rehearsed.add(name)
+            elif step != "sweep_point":
+                kept.append((step, name))
+        return kept, rehearsed
+
+    def _prepare_folders(
+        self, names: set[str], rehearsed: set[str], points: Collection[tuple[str, str]]
+    ) -> None:
+        for name in rehearsed:
+            self.rehearsals.begin(name)
         for name in names:
             self.runs.write_config(name)
+            self.admission.store_plan(name)
+            record_start(run_folder(name), "cluster" if self.config.cluster else "workstation")
             record_settings(run_folder(name), "corpus", settings_of("corpus", self.runs[name]))
         for name, point in points:
             sweeps.write_config(run_folder(name), self.point(name, point))
-        self._swept = [name for step, name in steps if step == "sweep"]
 
+    def _start_forwarder(self) -> None:
         shared = {run_folder(n): self.store.events(run) for n, run in self.runs.asked_for.items()}
         for name, run in self.runs.asked_for.items():
             shared |= {each.folder(run_folder(name)): {} for each in sweep_points(run)}
+        shared |= {run_folder(name): {} for name in self.rehearsals.names}
         tracking = self.config.tracking
         self._forwarder = Forwarder(shared, tracking.experiment, tracking.uri)
         self._forwarder.start()
-        self._presence.mark_started()
 
     def _live_steps(self, names: Collection[str]) -> set[tuple[str, str]]:
         """Those that an earlier workflow left in the queue. They go on as they were submitted."""
@@ -174,8 +266,18 @@ class Project:
         if self._forwarder:
             self._forwarder.stop()
         for folder in map(run_folder, self.runs.asked_for):
-            if succeeded and folder.metrics.exists():
+            if (
+                succeeded
+                and folder.metrics.exists()
+                and not folder.twin_of
+                and not holds_rehearsal(folder)
+            ):
                 print(f"\n{summarise(folder)}\n", flush=True)
         for name in self._swept if succeeded else ():
             table = describe_sweep(SweepTable.read(sweep_table(run_folder(name))))
             print(f"\nSweep of {name}, in samples/s:\n{table}\n", flush=True)
+        for folder in map(run_folder, self.rehearsals.names if succeeded else ()):
+            if folder.plan.exists():
+                print(f"\n{describe_plan(Plan.read(folder.plan))}", flush=True)
+            if holds_rehearsal(folder):
+                print(f"\n{summarise(folder)}\n", flush=True)

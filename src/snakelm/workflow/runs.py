@@ -1,15 +1,18 @@
 """The runs in config/runs/, with the files and settings that each rule depends on."""
 
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.config import RunConfig, RunFolder, dump_run, load_run
+from snakelm.config.paths import TWIN
 from snakelm.config.points import sweep_points
 from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
+from snakelm.config.twin import twin_of
 from snakelm.console import warn
 from snakelm.data.indexed import TokenFile, token_paths
 from snakelm.data.store import DataStore, check_local_inputs
@@ -31,27 +34,37 @@ RUN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 class Runs:
     """A run is read and checked when first asked for, so one bad file holds up no other run.
 
-    With `resolved`, the copies that `write_config` made are read instead.
+    With `resolved`, the copies that `write_config` made are read instead. The name
+    RUN/rehearsal stands for a run's twin.
     """
 
     def __init__(self, store: DataStore, resolved: bool = False) -> None:
         self.store, self.resolved = store, resolved
         self.asked_for: dict[str, RunConfig] = {}
+        self._described: dict[str, RunConfig] = {}
 
     def __getitem__(self, name: str) -> RunConfig:
         if name not in self.asked_for:
             self.asked_for[name] = self._load(name)
         return self.asked_for[name]
 
+    def described(self, name: str) -> RunConfig:
+        """As its file has it, whether or not the files that it names are there."""
+        if name not in self._described:
+            file = run_file(name)
+            if not file.exists():
+                raise UserError(f"there is no run file {file}. {suggest(name, run_names())}")
+            if not re.fullmatch(RUN_NAME, name):
+                raise UserError(f"rename {file}: use letters, digits, '_', '.' and '-'")
+            self._described[name] = load_run(file)
+        return self._described[name]
+
     def _load(self, name: str) -> RunConfig:
         if self.resolved:
             return load_run(run_folder(name).config)
-        file = run_file(name)
-        if not file.exists():
-            raise UserError(f"there is no run file {file}. {suggest(name, run_names())}")
-        if not re.fullmatch(RUN_NAME, name):
-            raise UserError(f"rename {file}: use letters, digits, '_', '.' and '-'")
-        run = load_run(file)
+        if real := run_folder(name).twin_of:
+            return twin_of(self.described(real.name))
+        file, run = run_file(name), self.described(name)
         try:
             check_local_inputs(run, with_weights=not _has_used_its_weights(name, run))
             sweep_points(run)
@@ -63,9 +76,11 @@ class Runs:
             warn(notice)
         return run
 
-    def write_config(self, name: str) -> None:
+    def write_config(self, name: str, run: RunConfig | None = None) -> None:
         """Steps read this resolved copy, since a run file may be edited while they queue."""
-        write_text(run_folder(name).config, dump_run(self[name]))
+        if self.is_outdated_twin(name):  # it begins afresh, being nobody's result
+            shutil.rmtree(run_folder(name).root)
+        write_text(run_folder(name).config, dump_run(run or self[name]))
 
     def training_inputs(self, name: str) -> list[Path]:
         """None for a finished run, which newer copies of its corpus must not put out of date."""
@@ -109,9 +124,9 @@ class Runs:
             with suppress(UserError):
                 yield name, load_run(run_folder(name).config if self.resolved else run_file(name))
 
-    def check_prompts(self, name: str) -> None:
+    def check_prompts(self, name: str, run: RunConfig | None = None) -> None:
         """Before the hours of training or converting that come first."""
-        run = self[name]
+        run = run or self[name]
         try:
             if tokenizer := tokenizer_at_hand(run.tokenizer, self.store):
                 model = architecture_of(complete_model(run, tokenizer))
@@ -121,7 +136,17 @@ class Runs:
             raise UserError(f"{run_file(name)}: {error}") from None
 
     def is_stale(self, name: str, step: str) -> bool:
-        return not self.resolved and bool(changed_settings(run_folder(name), step, self[name]))
+        if self.resolved:
+            return False
+        folder = run_folder(name)
+        return self.is_outdated_twin(name) or bool(changed_settings(folder, step, self[name]))
+
+    def is_outdated_twin(self, name: str) -> bool:
+        """A twin is there to try the layout, so for it any change counts."""
+        folder = run_folder(name)
+        if not (folder.twin_of and folder.config.exists()):
+            return False
+        return folder.config.read_text(encoding="utf-8") != dump_run(self[name])
 
     def _check_resumable(self, name: str, run: RunConfig) -> None:
         """Here, since a job would find out only after its wait in the queue."""
@@ -173,6 +198,10 @@ def link_results(site: SiteConfig) -> None:
 
 def run_file(name: str) -> Path:
     return RUN_FILES / f"{name}.yaml"
+
+
+def twin_name(name: str) -> str:
+    return f"{name}/{TWIN}"
 
 
 def run_folder(name: str) -> RunFolder:

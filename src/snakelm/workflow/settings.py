@@ -5,13 +5,15 @@ Snakemake's own record of parameters is not kept for a job that ends while the w
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from snakelm.config import RunConfig, RunFolder, TrainConfig
 from snakelm.data.store import corpus_signature, stamp, tokenizer_signature
 from snakelm.files import write_text
 from snakelm.tracking.records import Trained
 from snakelm.train.job import FIXED_KEYS, flat_settings
+
+Start = Literal["workstation", "cluster", "rehearsal"]
 
 _GEMM_KEYS = ("tensor", "pipeline", "dtype", "quantize", "beams")
 
@@ -44,11 +46,23 @@ def record_settings(folder: RunFolder, step: str, settings: dict[str, Any]) -> N
         write_text(_record(folder, step), json.dumps({"version": 1, "settings": settings}))
 
 
+def recorded_settings(folder: RunFolder, step: str) -> dict[str, Any]:
+    record = _record(folder, step)
+    return json.loads(record.read_bytes())["settings"] if record.exists() else {}
+
+
+def record_start(folder: RunFolder, way: Start) -> None:
+    record_settings(folder, "start", {"way": way})
+
+
+def last_start(folder: RunFolder) -> Start | None:
+    """How a workflow last started on this run. Unlike .snakemake/, it stays with the results."""
+    return recorded_settings(folder, "start").get("way")
+
+
 def changed_settings(folder: RunFolder, step: str, run: RunConfig) -> list[str]:
     """A key that the record lacks is no change: a later release may have added it."""
-    before: dict[str, Any] = {}
-    if _record(folder, step).exists():
-        before = json.loads(_record(folder, step).read_bytes())["settings"]
+    before = recorded_settings(folder, step)
     if step == "pretrain" and folder.trained.exists():  # `snakelm train` may have gone on
         before |= _how_it_ended(Trained.read(folder.trained), run.train)
     return [key for key, value in settings_of(step, run).items() if before.get(key, value) != value]

@@ -1,7 +1,9 @@
 """Where each run stands, from its files and from Slurm."""
 
+import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from snakelm.checkpoint.manifest import list_checkpoints
@@ -12,7 +14,8 @@ from snakelm.config.points import point_folders, sweep_table
 from snakelm.data.store import DataStore
 from snakelm.files import lock_file
 from snakelm.tracking.events import read_events
-from snakelm.workflow.runs import run_folder
+from snakelm.workflow.runs import begun_runs, run_folder, twin_name
+from snakelm.workflow.settings import last_start
 
 _ALL_STEPS = ("tokenizer", "download_weights", "decompress_weights", "doctor", "sweep", *STEPS)
 
@@ -27,6 +30,7 @@ class RunStatus:
     loss: float | None
     checkpoint: str | None
     log: str | None
+    is_rehearsal: bool = False  # then the other fields are the twin's
 
     def __str__(self) -> str:
         loss = "" if self.loss is None else f", loss {self.loss:.4f}"
@@ -37,12 +41,38 @@ class RunStatus:
             "Log": self.log,
         }
         lines = [f"  {label:12}{text}" for label, text in rows.items() if text]
-        return "\n".join([f"{self.run}: {self.state}", *lines])
+        title = f"{self.run}: {self.state}"
+        if self.is_rehearsal:
+            title = f"{self.run}: only a rehearsal, {self.state}. The real run has not begun."
+        return "\n".join([title, *lines])
 
 
 def submitted_jobs() -> dict[str, LiveJob]:
     """A folder that has never used Slurm does not ask it."""
-    return listed_jobs() if Path(".snakemake/slurm_logs").exists() and has_slurm() else {}
+    has_used_it = Path(".snakemake/slurm_logs").exists() or any(
+        last_start(run_folder(name)) == "cluster" for name in begun_runs()
+    )
+    return listed_jobs() if has_used_it and has_slurm() else {}
+
+
+def holds_rehearsal(folder: RunFolder) -> bool:
+    """Whether its metrics.json is a rehearsal's. One that cannot be read may be a real result."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads(folder.metrics.read_bytes())["mode"] == "rehearsal"
+    return False
+
+
+def has_begun_for_real(
+    name: str, run: RunConfig, store: DataStore, jobs: Mapping[str, LiveJob]
+) -> bool:
+    """Whether the run has a job, a checkpoint or a result."""
+    folder = run_folder(name)
+    made = [folder.trained, folder.model, folder.generation, *folder.checkpoints.glob("*")]
+    made += [] if holds_rehearsal(folder) else [folder.metrics]
+    # A job that prepares a shared corpus may be another run's.
+    shared = () if last_start(folder) == "cluster" else store.entries(run)
+    has_job = any(step not in shared for step, _ in jobs_of(name, run, store, jobs))
+    return has_job or any(path.exists() for path in made)
 
 
 def jobs_of(
@@ -58,9 +88,19 @@ def jobs_of(
             yield f"sweep point {point.root.name}", job
 
 
-def status_of(name: str, store: DataStore, jobs: Mapping[str, LiveJob]) -> RunStatus:
+def status_of(
+    name: str, store: DataStore, jobs: Mapping[str, LiveJob], run: RunConfig | None = None
+) -> RunStatus:
+    """`run` serves if the run's folder has no copy of its settings."""
     folder = run_folder(name)
-    run = load_run(folder.config)
+    if run is None or folder.config.exists():
+        run = load_run(folder.config)
+    is_rehearsed = last_start(folder) == "rehearsal" and folder.twin.config.exists()
+    if is_rehearsed and not has_begun_for_real(name, run, store, jobs):
+        twin = status_of(twin_name(name), store, {})
+        is_unreported = twin.state == "complete" and not folder.metrics.exists()
+        state = "idle after its twin" if is_unreported else twin.state
+        return replace(twin, run=name, state=state, is_rehearsal=True)
     logs = {step: folder.log(step) for step in _ALL_STEPS}
     logs |= {f"sweep point {p.root.name}": p.log("sweep_point") for p in point_folders(folder)}
     logged = [step for step, log in logs.items() if log.exists()]
@@ -89,12 +129,15 @@ def status_of(name: str, store: DataStore, jobs: Mapping[str, LiveJob]) -> RunSt
 
 
 def _state_without_a_job(folder: RunFolder, step: str | None, logs: Mapping[str, Path]) -> str:
+    is_reported = folder.metrics.exists() and not holds_rehearsal(folder)
     if step is None:
-        return "complete" if folder.metrics.exists() else "not begun"
+        if list_checkpoints(folder.checkpoints) and not is_reported:  # as by `snakelm train`
+            return "idle after pretrain" if folder.trained.exists() else "begun outside a workflow"
+        return "complete" if is_reported else "not begun"
     with logs[step].open("ab") as log:
         if lock_file(log) is False:
             return f"running {step}"
-    if step == "report" and folder.metrics.exists():
+    if step == "report" and is_reported:
         return "complete"
     if step == "sweep" and sweep_table(folder).exists():
         return "idle after sweep"

@@ -1,0 +1,54 @@
+"""A run's twin: small enough for any CPU, with the same family and kinds of parallelism."""
+
+from typing import Any
+
+from snakelm.config.load import parse_run
+from snakelm.config.run import RunConfig
+
+_WAYS = 2  # of each kind of parallelism that the run has at all
+_MICRO_BATCH = 2
+_STEPS = 12
+_PROMPTS = {
+    "gpt2": "The Congress",
+    "glm": "The Congress of the [MASK] has passed a law.",
+    "t5": "summarize: Our roads are wearing out. I ask the Congress to pass a highway bill.",
+}
+_KINDS_OF_LAYER = {"family", "activation", "gated", "tied_head"}
+_KINDS_OF_LAYER |= {"dropout", "embedding_dropout", "attention_dropout", "residual_dropout"}
+
+
+def twin_of(run: RunConfig) -> RunConfig:
+    """It trains from random weights on the demo's corpus, so it needs none of the run's files.
+
+    The twin of a run that only generates trains too, to have a model to convert.
+    """
+    parallel = run.parallel.model_dump(include={"zero", "sequence", "schedule"})
+    parallel |= _narrowed(run.parallel.model_dump(include={"data", "tensor", "pipeline"}))
+    has_many = run.trains and (run.micro_batches > 1 or run.parallel.pipeline > 1)
+    interleaves = run.parallel.stages > run.parallel.pipeline
+    pairs = run.data and run.data.pairs and {"lead_sentences": 1, "prefix": "summarize: "}
+    inference = run.inference.model_dump(include={"quantize", "greedy", "top_k", "top_p"})
+    inference |= _narrowed(run.inference.model_dump(include={"tensor", "pipeline", "beams"}))
+    values = {
+        "model": run.model.model_dump(include=_KINDS_OF_LAYER)
+        | {"layers": _WAYS * (1 + interleaves), "hidden_size": 64, "heads": 4, "seq_length": 64},
+        "data": {"dataset": "sotu", "split": "90,10", "pairs": pairs},
+        "train": {
+            "steps": _STEPS,
+            "global_batch_size": parallel["data"] * _MICRO_BATCH * (_WAYS if has_many else 1),
+            "micro_batch_size": _MICRO_BATCH,
+            "lr": 3e-3,
+            "device": "cpu",
+            "precision": "fp32",
+            "recompute": run.train.recompute,
+            "eval_batches": 1,
+        },
+        "parallel": parallel,
+        "inference": inference
+        | {"dtype": "fp32", "prompts": [_PROMPTS[run.model.family]], "max_new_tokens": 8},
+    }
+    return parse_run(values, "the rehearsal's twin")
+
+
+def _narrowed(ways: dict[str, Any]) -> dict[str, int]:
+    return {key: min(count, _WAYS) for key, count in ways.items()}

@@ -1,0 +1,144 @@
+"""Planning before anything is queued, and refusing what cannot fit its devices or its disk."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from snakelm.cluster.request import class_name_for
+from snakelm.config import RunConfig
+from snakelm.config.site import SITE_FILE, SiteConfig
+from snakelm.console import say, warn
+from snakelm.errors import UserError
+from snakelm.perf.devices import find_device
+from snakelm.plan.machine import CPU, Machine, find_machine
+from snakelm.plan.planner import plan_run
+from snakelm.plan.schema import Plan
+from snakelm.plan.search import search
+from snakelm.workflow.accelerators import accelerator_name, count_accelerators
+from snakelm.workflow.runs import Runs, run_file, run_folder
+from snakelm.workflow.space import find_shortages, gigabytes
+
+_OVERRIDE = "To try it anyway, add --config ignore_plan=true."
+_LARGE_WRITERS = {"pretrain", "convert"}
+_MORE_DEVICES = (1, 2, 4, 8)  # times as many, among which to look for a layout that fits
+
+
+def cluster_machine(name: str, site: SiteConfig) -> Machine:
+    """The nodes that the site file gives to a run's device steps."""
+    class_name = class_name_for("pretrain", name, site)
+    kind, key = site.nodes[class_name], f"nodes.{class_name}.device in {SITE_FILE}"
+    if not (kind.device and kind.count):
+        raise UserError(f"{key} names no device.")
+    try:
+        return find_machine(kind.device, run_folder(name), per_node=kind.count)
+    except UserError:
+        if find_device(kind.device):
+            raise
+        raise UserError(f"{key} is {kind.device}, which config/devices.yaml lacks.") from None
+
+
+def local_accelerator() -> Machine:
+    if (name := accelerator_name()) is None:
+        raise UserError("no tool gives one name for this machine's accelerators.")
+    if find_device(name) is None:
+        raise UserError(f"this machine has {name}, which config/devices.yaml lacks.")
+    return find_machine(name, per_node=count_accelerators())
+
+
+class Admission:
+    """With `is_lenient`, what would be refused gives a warning."""
+
+    def __init__(self, runs: Runs, site: SiteConfig, on_cluster: bool, is_lenient: bool) -> None:
+        self._runs, self._site = runs, site
+        self._on_cluster, self._is_lenient = on_cluster, is_lenient
+        self._plans: dict[str, tuple[Machine, Plan] | None] = {}
+        self._to_store: set[str] = set()
+
+    def check(self, steps: Collection[tuple[str, str]], queued: Collection[str]) -> None:
+        """`steps` are yet to start. The runs in `queued` have a job, which must be followed."""
+        due: dict[str, set[str]] = {}
+        for step, name in steps:
+            if name not in queued and not run_folder(name).twin_of:
+                due.setdefault(name, set()).add(step)
+        for name, own in due.items():
+            self.check_devices(name, own)
+            if ("pretrain" if self._runs[name].trains else "inference") in own:
+                self._to_store.add(name)
+                if planned := self._plan(name):
+                    say(_outline(name, planned[1]))
+        writing = {name: self._runs[name] for name, own in due.items() if own & _LARGE_WRITERS}
+        for shortage in find_shortages(writing, self._runs.store, self._site):
+            self._refuse(shortage)
+
+    def store_plan(self, name: str) -> None:
+        """That of a run whose main step is about to start. Any other keeps the one that it has."""
+        if name in self._to_store:
+            if planned := self._plan(name):
+                planned[1].write(run_folder(name).plan)
+            else:
+                run_folder(name).plan.unlink(missing_ok=True)
+
+    def check_devices(self, name: str, steps: Collection[str]) -> None:
+        if not ({"pretrain", "inference"} & set(steps) and (planned := self._plan(name))):
+            return
+        run, (machine, plan) = self._runs[name], planned
+        if "pretrain" in steps and plan.training and not plan.training.memory.fits:
+            self._refuse_devices(name, plan, self._what_would_fit(run, machine))
+        is_planned_for = self._on_cluster or _on_cpu(run, run.inference.ranks) == machine.is_cpu
+        if "inference" in steps and is_planned_for and not plan.inference.memory.fits:
+            generating = run.model_dump(include={"model", "tokenizer", "inference"})
+            alone = RunConfig.model_validate(generating | {"weights": "trained"})
+            self._refuse_devices(name, plan, self._what_would_fit(alone, machine))
+
+    def _plan(self, name: str) -> tuple[Machine, Plan] | None:
+        if name not in self._plans:
+            try:
+                machine = self._machine(name)
+                self._plans[name] = machine, plan_run(self._runs[name], machine, self._runs.store)
+            except UserError as error:
+                self._plans[name] = None
+                warn(f"{name} has no plan, so whether it fits its devices is not known: {error}")
+        return self._plans[name]
+
+    def _machine(self, name: str) -> Machine:
+        run = self._runs[name]
+        if self._on_cluster:
+            if run.train.device == CPU:
+                raise UserError("it runs on the CPUs of other machines.")
+            return cluster_machine(name, self._site)
+        ranks = run.parallel.ranks if run.trains else run.inference.ranks
+        return find_machine(CPU, run_folder(name)) if _on_cpu(run, ranks) else local_accelerator()
+
+    def _what_would_fit(self, run: RunConfig, machine: Machine) -> str:
+        ranks = run.parallel.ranks if run.trains else run.inference.ranks
+        counts = [ranks * times for times in _MORE_DEVICES]
+        if not self._on_cluster:
+            counts = [ranks, 1 if machine.is_cpu else count_accelerators()]
+        for devices in dict.fromkeys(counts):
+            with suppress(UserError):
+                for choice in search(run, machine, devices, self._runs.store, limit=1).choices:
+                    return f"On {devices} device(s), this would fit: {' '.join(choice.overrides)}."
+        return f"No layout fits on up to {max(counts)} device(s). It needs more, or larger ones."
+
+    def _refuse_devices(self, name: str, plan: Plan, remedy: str) -> None:
+        details = f"`snakelm plan {run_file(name)} --device {plan.device.name}` has the details."
+        lines = [f"{name} is predicted not to fit {plan.device.name}.", *plan.problems]
+        self._refuse("\n".join([*lines, remedy, details]))
+
+    def _refuse(self, message: str) -> None:
+        if not self._is_lenient:
+            raise UserError(f"{message}\n{_OVERRIDE}")
+        warn(f"{message}\nGoing on, since ignore_plan is set.")
+
+
+def _on_cpu(run: RunConfig, ranks: int) -> bool:
+    """As the ranks will decide, on one machine."""
+    return run.train.device == CPU or count_accelerators() < ranks
+
+
+def _outline(name: str, plan: Plan) -> str:
+    figures = [f"{plan.peak_bytes_per_device / 2**30:,.2f} GiB on its fullest rank"]
+    if plan.training and plan.device.type != CPU:  # a CPU's speed is unknown until it is measured
+        figures.append(f"{plan.training.samples_per_second:,.2f} samples/s")
+        figures.append(f"{plan.training.mfu:.1%} MFU")
+    figures.append(f"{gigabytes(plan.disk.peak_bytes)} of disk")
+    return f"Predicted for {name} on {plan.device.name}: {', '.join(figures)}."

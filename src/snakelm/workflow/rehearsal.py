@@ -1,0 +1,154 @@
+"""Whether a run is rehearsed here, and what keeps a rehearsal and the real run apart."""
+
+import json
+import re
+from typing import Any, Literal
+
+import psutil
+
+from snakelm import __version__
+from snakelm.cluster.request import class_name_for
+from snakelm.config import RunConfig
+from snakelm.config.load import read_table
+from snakelm.config.site import SiteConfig
+from snakelm.console import say, warn
+from snakelm.data.store import check_local_inputs
+from snakelm.errors import MissingInput, UserError
+from snakelm.perf.devices import find_device
+from snakelm.perf.sizing import architecture_of_run
+from snakelm.workflow.accelerators import count_accelerators
+from snakelm.workflow.runs import Runs, run_file, run_folder
+from snakelm.workflow.settings import record_start, recorded_settings
+from snakelm.workflow.status import has_begun_for_real, holds_rehearsal, status_of, submitted_jobs
+
+# `elsewhere`: it cannot run on this machine, and the real run is too far along to be rehearsed.
+Mode = Literal["real", "rehearsal", "elsewhere"]
+
+_DCU = re.compile(r"(Z|K|BW)\d")  # Hygon's series, in the device table
+_TRAINING_BYTES = 16  # for a parameter: its value, its gradient and two moments
+_GENERATING_BYTES = {None: 2, "int8": 1, "int4": 0.5}
+
+
+def devices_needed(run: RunConfig) -> int:
+    return max(run.parallel.ranks, run.inference.ranks)
+
+
+def shortfall(name: str, run: RunConfig) -> str | None:
+    """Why this machine cannot take the run, as a sentence."""
+    if run.train.device == "cpu":
+        return None
+    if not (run.needs_accelerators or run.train.device == "cuda" or _outgrows_the_host(run)):
+        return None
+    needed, present = devices_needed(run), count_accelerators()
+    if present >= needed:
+        return None
+    devices = f"{needed} accelerators" if needed > 1 else "an accelerator"
+    return f"{name} needs {devices}, and this machine has {present or 'none'}."
+
+
+def _outgrows_the_host(run: RunConfig) -> bool:
+    """Whatever its batch and layout."""
+    try:
+        parameters = architecture_of_run(run).parameters
+    except UserError:
+        return False
+    each = _TRAINING_BYTES if run.trains else _GENERATING_BYTES[run.inference.quantize]
+    return parameters * each > psutil.virtual_memory().total + psutil.swap_memory().total
+
+
+def real_command(name: str, site: SiteConfig) -> str:
+    device = site.nodes[class_name_for("pretrain", name, site)].device
+    spec = find_device(device) if device else None
+    profile = "slurm-gpu" if spec and not _DCU.match(spec.name) else "slurm-dcu"
+    return f"snakemake --profile {profile} {run_folder(name).metrics}"
+
+
+def rehearsal_settings(name: str, run: RunConfig, site: SiteConfig) -> dict[str, Any]:
+    """All that a rehearsal's plan and advice follow from."""
+    settings = {
+        "run": run.model_dump(),
+        "nodes": site.nodes[class_name_for("pretrain", name, site)].model_dump(),
+        "devices": read_table("devices.yaml"),
+        "accelerators": count_accelerators(),
+        "snakelm": __version__,
+    }
+    return json.loads(json.dumps(settings, default=str))
+
+
+class Rehearsals:
+    """Decides once for each run, and tells the user. Under a cluster profile, all runs are real."""
+
+    def __init__(self, runs: Runs, site: SiteConfig, on_cluster: bool) -> None:
+        self._runs, self._site, self._on_cluster = runs, site, on_cluster
+        self._modes: dict[str, Mode] = {}
+        self._notices: dict[str, str] = {}
+
+    @property
+    def names(self) -> list[str]:
+        """Of the runs that have been asked for and are rehearsed."""
+        return [name for name, mode in self._modes.items() if mode == "rehearsal"]
+
+    def mode(self, name: str) -> Mode:
+        if name not in self._modes:
+            self._modes[name] = self._decide(name)
+        return self._modes[name]
+
+    def _decide(self, name: str) -> Mode:
+        if run_folder(name).twin_of:
+            if self._on_cluster:
+                raise UserError(f"{name} runs on this machine alone. Leave out --profile.")
+            return "real"
+        reason = None if self._on_cluster else shortfall(name, self._runs.described(name))
+        if reason is None:
+            return "real"
+        store, jobs = self._runs.store, submitted_jobs()
+        command = real_command(name, self._site)
+        run = self._runs.described(name)
+        if not has_begun_for_real(name, run, store, jobs):
+            self._notices[name] = f"{reason} The real run is `{command}`."
+            return "rehearsal"
+        self._notices[name] = (
+            f"{reason} Its real run has begun, so it is not rehearsed, and nothing is changed.\n"
+            f"{status_of(name, store, jobs, run)}\nTo go on with it: {command}"
+        )
+        return "elsewhere"
+
+    def refusal(self, name: str) -> UserError:
+        """Of a job that would need the accelerators, or would touch the real run's results."""
+        if self.mode(name) == "elsewhere":
+            return UserError(self._notices[name])
+        return UserError(
+            f"{self._notices[name]} Here, {run_folder(name).metrics} rehearses it. "
+            f"To run it on CPUs after all, set train.device to cpu in {run_file(name)}."
+        )
+
+    def has_result(self, name: str) -> bool:
+        folder = run_folder(name)
+        return folder.metrics.exists() and not holds_rehearsal(folder)
+
+    def announce(self, name: str) -> None:
+        if self.mode(name) == "elsewhere":
+            say(self._notices[name])
+            return
+        say(f"This is a rehearsal. {self._notices[name]}")
+        run = self._runs.described(name)
+        try:
+            check_local_inputs(run)
+        except MissingInput as error:
+            warn(f"the real run will need more than the rehearsal does. {error}")
+        except UserError as error:
+            raise UserError(f"{run_file(name)}: {error}") from None
+        else:
+            self._runs.check_prompts(name, run)
+
+    def is_due(self, name: str) -> bool:
+        """Whether the metrics.json that is there is of another kind, or of other settings."""
+        folder = run_folder(name)
+        if self.mode(name) != "rehearsal":
+            return self.mode(name) == "real" and holds_rehearsal(folder)
+        settings = rehearsal_settings(name, self._runs.described(name), self._site)
+        return recorded_settings(folder, "rehearsal") != settings
+
+    def begin(self, name: str) -> None:
+        self._runs.write_config(name, self._runs.described(name))
+        record_start(run_folder(name), "rehearsal")

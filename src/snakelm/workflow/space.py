@@ -1,0 +1,80 @@
+"""Whether what runs are going to write fits the free disk and the site's quota."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from snakelm.config import RunConfig
+from snakelm.config.site import SITE_FILE, SiteConfig
+from snakelm.data.store import DataStore
+from snakelm.errors import UserError
+from snakelm.perf.sizing import architecture_of_run
+from snakelm.plan.disk import disk_use
+from snakelm.workflow.runs import RESULTS, run_folder
+
+
+class _Write(NamedTuple):
+    size: int
+    what: str
+    place: Path  # the nearest folder that exists
+
+
+def find_shortages(
+    runs: Mapping[str, RunConfig], store: DataStore, site: SiteConfig
+) -> Iterator[str]:
+    """For all of `runs` together, since they write at the same time."""
+    writes = _coming_writes(runs, store)
+    disks: dict[int, list[_Write]] = {}
+    for write in writes:
+        disks.setdefault(write.place.stat().st_dev, []).append(write)
+    for together in disks.values():
+        free = shutil.disk_usage(place := together[0].place).free
+        limit = f"the disk of {place} has {gigabytes(free)} free"
+        yield from _shortage(
+            together, free, limit, f"set `folders` in {SITE_FILE} to a larger disk"
+        )
+    if site.quota_gb and writes:
+        left = int(1e9 * site.quota_gb) - _bytes_in(RESULTS, store.root)
+        limit = f"quota_gb ({site.quota_gb:g}) in {SITE_FILE} leaves {gigabytes(max(left, 0))}"
+        yield from _shortage(writes, left, limit, "raise the quota")
+
+
+def _coming_writes(runs: Mapping[str, RunConfig], store: DataStore) -> list[_Write]:
+    writes = {}
+    for name, run in runs.items():
+        with suppress(UserError):  # its size waits for a download, as its plan has said
+            folder = run_folder(name)
+            for item in disk_use(run, architecture_of_run(run, store), folder, store).items:
+                size, place = item.peak_bytes - item.present_bytes, Path(item.folder).absolute()
+                place = next(path for path in (place, *place.parents) if path.exists())
+                # Runs that share a corpus list the same item, which is written once.
+                writes[item.folder, item.name, size] = _Write(size, f"{name}'s {item.name}", place)
+    return sorted((write for write in writes.values() if write.size), reverse=True)
+
+
+def _shortage(writes: list[_Write], room: int, limit: str, remedy: str) -> Iterator[str]:
+    if (needed := sum(write.size for write in writes)) > room:
+        parts = ", ".join(f"{gigabytes(write.size)} for {write.what}" for write in writes)
+        yield (
+            f"{gigabytes(needed)} more would be written, but {limit}. That is {parts}.\n"
+            f"It would fit with {gigabytes(needed - room)} more room: delete something, or "
+            f"{remedy}. Lowering train.keep_checkpoints, down to 2, saves a checkpoint each."
+        )
+
+
+def _bytes_in(*folders: Path) -> int:
+    """A file with several names counts once."""
+    sizes = {}
+    for parent, _, names in (entry for folder in folders for entry in os.walk(folder)):
+        for name in names:
+            with suppress(OSError):  # a job may have just removed it
+                status = Path(parent, name).lstat()
+                sizes[status.st_dev, status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e9:.2g} GB"
