@@ -98,7 +98,7 @@ def _measure_own_rank(folder: Path) -> None:
     run = RunConfig.model_validate(json.loads((folder / "run.json").read_text()))
     architecture = architecture_of(run.model)
     with open_mesh(run.parallel, "cpu", folder) as mesh:
-        trainer = Trainer(architecture, run, mesh, TrainingState.model_construct())
+        trainer = Trainer(architecture, run, mesh, TrainingState(data_fingerprint="", settings={}))
         with following_storages() as storages:
             for shard, moments in trainer.optimizer._states:
                 for tensor in (shard.values.normal_(0, 0.02), *moments.values()):

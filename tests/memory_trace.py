@@ -3,18 +3,40 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.pipelining import PipelineStage, schedules
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.tensor_memory import following_storages, random_examples
+from snakelm.config import ParallelConfig
+from snakelm.infer.decoding import Decoder
+from snakelm.infer.loading import load_model
+from snakelm.infer.rules import Rules
 from snakelm.models.layers import Stage
+from snakelm.models.weights import InitialWeights
 from snakelm.parallel.device import DTYPES
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.model import ShardedModel
 from snakelm.parallel.runners import MicroBatch
+from snakelm.perf.gemm_shapes import Workload
 from snakelm.train.optimizer import ShardedAdamW
+
+
+def agreed(*_, **__):
+    return np.ones(())
+
+
+class Transfer:
+    """A real process group's handle keeps its tensors alive, and the fake one's does not."""
+
+    def __init__(self, operations):
+        self.operations = operations
+
+    def wait(self):
+        pass
 
 
 @contextmanager
@@ -22,9 +44,13 @@ def fake_mesh(layout, pipeline_rank):
     rank, store = pipeline_rank * layout.data * layout.tensor, FakeStore()
     dist.init_process_group("fake", rank=rank, world_size=layout.ranks, store=store)
     try:
-        with patch("snakelm.parallel.mesh.check_tensor_groups"):  # no other rank names its host
-            mesh = Mesh(layout, torch.device("cpu"), store)
-        yield mesh
+        # No other rank is there to name its host, or to agree that the stages' shapes are known.
+        with (
+            patch("snakelm.parallel.mesh.check_tensor_groups"),
+            patch.object(PipelineStage, "_warmup_backward_result", agreed, create=True),
+            patch.object(schedules, "_batch_p2p", lambda operations, **_: [Transfer(operations)]),
+        ):
+            yield Mesh(layout, torch.device("cpu"), store)
     finally:
         dist.destroy_process_group()
 
@@ -53,3 +79,19 @@ def trace_training(run, architecture, precision, attention, pipeline_rank=0):
             model.backward(batches, 1.0)
             optimizer.update(1e-3, 1.0, 0)
     return storages.peak
+
+
+def trace_generation(run, architecture, precision, prompts):
+    """The peak bytes in the first rank's tensors, which are real, and its kind of attention."""
+    settings = run.inference
+    with fake_mesh(ParallelConfig(tensor=settings.tensor), 0) as mesh:
+        source, workload = InitialWeights(architecture, 0), Workload.of(prompts, 1)
+        model = load_model(
+            source, workload, mesh.device, precision, (), mesh.tensor, None, settings.quantize
+        )
+        decoder = Decoder(model, settings, Rules(architecture.prompting(None)))
+        with following_storages() as storages:
+            for parameter in model.stage.parameters():
+                storages.follow(parameter)
+            decoder.complete(prompts)
+    return storages.peak, model.attention

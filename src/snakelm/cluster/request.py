@@ -10,7 +10,9 @@ from snakelm.config.nodes import NodeClass
 from snakelm.config.points import Point
 from snakelm.config.site import SITE_FILE, SiteConfig
 from snakelm.errors import UserError
-from snakelm.models import architecture_of
+from snakelm.models import Architecture, architecture_of
+from snakelm.perf.sizing import architecture_of_run
+from snakelm.plan.memory import inference_memory, saving_bytes, training_memory
 
 DEVICE_STEPS = ("doctor", "pretrain", "sweep_point", "gemm_profile", "inference")
 _UNPACKING_STEPS = ("decompress", "decompress_weights")
@@ -129,7 +131,7 @@ def request_for(
     cpus = min([_CPUS_PER_TASK, *(max(1, each.cpus // sharers) for each in offered)])
     memory_mb = min(
         [
-            1024 * _memory_gb_per_task(step, run),
+            1024 * _memory_gb_per_task(step, run, has_devices),
             *(_USABLE_MEMORY * each.memory_mb / sharers for each in offered),
         ]
     )
@@ -173,20 +175,30 @@ def _spread(
     return min(ranks // tasks, _DOCTOR_NODES if step == "doctor" else ranks), tasks
 
 
+def _architecture(run: RunConfig) -> Architecture:
+    try:
+        return architecture_of_run(run)
+    except UserError:
+        return architecture_of(run.model.model_copy(update={"vocab_size": _ASSUMED_VOCABULARY}))
+
+
 def _weights_gb(run: RunConfig) -> float:
     """In fp32."""
-    vocab_size = run.model.vocab_size or _ASSUMED_VOCABULARY
-    return (
-        4e-9 * architecture_of(run.model.model_copy(update={"vocab_size": vocab_size})).parameters
-    )
+    return 4e-9 * _architecture(run).parameters
 
 
-def _memory_gb_per_task(step: str, run: RunConfig) -> float:
-    if step in (
-        "pretrain",
-        "sweep_point",
-    ):  # a save copies the rank's weights and both moments to the host
-        return _BASE_MEMORY_GB + 3 * _weights_gb(run) / run.parallel.ranks
+def _memory_gb_per_task(step: str, run: RunConfig, has_devices: bool) -> float:
+    """Without a device, the model too lies in the host's memory."""
+    architecture = _architecture(run)
+    if step in ("pretrain", "sweep_point"):
+        needed = saving_bytes(run, architecture)
+        if not has_devices:
+            needed += training_memory(run, architecture, "fp32", "plain", "cpu").total_bytes
+        return _BASE_MEMORY_GB + needed / 1e9
+    if step == "inference" and not has_devices:
+        dtype = "fp32" if run.inference.dtype == "auto" else run.inference.dtype
+        needed = inference_memory(run, architecture, dtype, "plain", "cpu").total_bytes
+        return _BASE_MEMORY_GB + needed / 1e9
     # The others hold a few tensors at a time, and none is larger than a layer.
     return _BASE_MEMORY_GB + 2 * _weights_gb(run) / run.model.depth
 

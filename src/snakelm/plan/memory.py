@@ -82,6 +82,15 @@ def training_memory_by_rank(
     ]
 
 
+def saving_bytes(run: RunConfig, architecture: Architecture) -> int:
+    """The most that a rank copies to its host to save a checkpoint: weights and both moments."""
+    layout = run.parallel
+    shards = layout.data if layout.zero else 1  # without ZeRO, the first replica saves it all
+    held = holdings(architecture, layout.stages, layout.tensor, shards)
+    ranks = (held[rank :: layout.pipeline] for rank in range(layout.pipeline))
+    return 12 * max(sum(holding.count for holding in own) for own in ranks) // shards
+
+
 def _step(run: RunConfig, architecture: Architecture, sizes: Footprint, rank: int) -> Ledger:
     layout, count, ledger = run.parallel, run.micro_batches, Ledger()
     shards = layout.data if layout.zero else 1
@@ -99,7 +108,11 @@ def _step(run: RunConfig, architecture: Architecture, sizes: Footprint, rank: in
 
     # A stage has a buffer for each micro-batch that it receives, in each direction.
     neighbours = 2 * len(stages) - (rank == 0) - (rank == layout.pipeline - 1)
-    ledger.add("buffers", neighbours * count * sizes.stream(architecture.tokens_per_sample))
+    message, turns = sizes.stream(architecture.tokens_per_sample), _turns(layout, count)
+    ledger.add("buffers", neighbours * count * message)
+    # PyTorch's interleaved schedule also holds all that it has sent, until the step ends.
+    sent = 0 if _is_plain(layout, count) else message
+    ledger.add("buffers", neighbours * (count - turns) * sent)
     passes: dict[tuple[bool, int, bool], Ledger] = {}
     done: Counter[tuple[bool, int]] = Counter()
     for is_forward, stage in _schedule(layout, count, rank):
@@ -109,9 +122,17 @@ def _step(run: RunConfig, architecture: Architecture, sizes: Footprint, rank: in
             own = stages[stage]
             passes[key] = own.forward(first) if is_forward else own.backward(first, last=False)
         ledger.replay(passes[key])
-        if not is_forward and done[False, stage] == done[True, stage] == _turns(layout, count):
-            ledger.replay(stages[stage].reduction())
+        if not is_forward:
+            layers = held[stage].layers
+            ledger.add("buffers", sent * ((layers.start > 0) + (layers.stop < run.model.depth)))
+            if done[False, stage] == turns:
+                ledger.replay(stages[stage].reduction())
     return ledger
+
+
+def _is_plain(layout: ParallelConfig, count: int) -> bool:
+    """Whether 1F1B runs. With too few micro-batches, the interleaved schedule takes its place."""
+    return layout.stages == layout.pipeline <= count
 
 
 def _round(layout: ParallelConfig, count: int) -> int:
@@ -128,8 +149,7 @@ def _schedule(layout: ParallelConfig, count: int, rank: int) -> Iterator[tuple[b
     """A rank's passes in PyTorch's order: whether each is forward, and through which own stage."""
     stages, size = layout.stages // layout.pipeline, _round(layout, count)
     later, total = layout.pipeline - 1 - rank, stages * _turns(layout, count)
-    is_plain = stages == 1 and count >= layout.pipeline
-    ahead = min(total, later if is_plain else (stages - 1) * size + 2 * later)
+    ahead = min(total, later if _is_plain(layout, count) else (stages - 1) * size + 2 * later)
     for index in range(total + ahead):
         if index < total:
             yield True, index // size % stages
@@ -164,12 +184,14 @@ def inference_memory(
     shared = sizes.scores(length, length) * sizes.itemsize * architecture.has_encoder
     operations = architecture.layer_operations(0, sizes, length)
     prefill = 2 * sizes.stream(length) + shared + max(each.forward for each in operations)
+    source = (2 * sizes.stream(length) + 2 * sizes.heads(length)) * architecture.has_encoder
     # Sampling sorts the scores, and keeps each one's index and probability.
     choosing = 32 * batch * settings.beams * architecture.padded_vocab_size
     expanded = 0
     if settings.quantize:
         largest = max(each.weights for each in operations)
-        expanded = min(largest, _CPU_EXPANDED if on_cpu else _EXPANDED) * (sizes.itemsize + 2)
+        block, itemsize = (_CPU_EXPANDED, 4) if on_cpu else (_EXPANDED, sizes.itemsize)
+        expanded = min(largest, block) * (itemsize + 2)  # with the integers, as they are unpacked
 
     def stored(weight: Weight, in_layer: bool) -> int:
         shape = local_shape(weight, settings.tensor)
@@ -187,13 +209,17 @@ def inference_memory(
         weights = sum(stored(weight, False) for weight in other_weights(architecture, layers))
         for part, table in stack_weights(architecture, layers):
             weights += len(part) * sum(stored(weight, True) for weight in table)
-        slots = sum(architecture.cache_slots(i, length, settings.beams * new) for i in layers)
-        is_last = layers.stop == config.depth
-        kinds = {
-            "weights": weights,
-            "cache": 2 * sizes.heads(slots),
-            "temporaries": expanded + max(prefill, choosing * is_last),
-        }
+        slots = {i: architecture.cache_slots(i, length, settings.beams * new) for i in layers}
+        fed = [count for layer, count in slots.items() if layer in architecture.stacks[0]]
+        cache, temporaries = max(
+            (2 * sizes.heads(sum(fed)), prefill * bool(fed)),
+            (
+                2 * sizes.heads(sum(slots.values())),
+                source + choosing * (config.depth - 1 in layers),
+            ),
+            key=sum,
+        )
+        kinds = {"weights": weights, "cache": cache, "temporaries": expanded + temporaries}
         ranks.append(_with_allowance(rank, kinds, axes, on_cpu))
     return max(ranks, key=lambda memory: memory.total_bytes)
 

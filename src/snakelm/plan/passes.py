@@ -64,7 +64,7 @@ class StagePasses:
         ledger, rest = Ledger(), self._holding.rest
         is_new = first or self._reduces_each_time or self._itemsize < 4  # else added in place
         table = self._loss.weights * self._itemsize
-        ledger.add("temporaries", self._prefetched(self._stacks[-1]))
+        self._prefetch(ledger, self._stacks[-1].group)
         made = 0  # of the gradients outside the layers
         if self._is_last:
             ledger.borrow("temporaries", self._loss.kept)
@@ -72,16 +72,19 @@ class StagePasses:
             # A tied table's gradient waits for the embedding's.
             made = table * (is_new or (self._is_first and self._is_tied))
             ledger.add("gradients", made)
-        for stack in reversed(self._stacks):
+        earlier = [None, *(stack.group for stack in self._stacks)]
+        for stack, before in reversed(list(zip(self._stacks, earlier, strict=False))):
             self._backward(ledger, stack.ending, stack.stream, is_new)
-            # What the layers share has a gradient from the first of them on.
-            ledger.replay(self._layer_backward(stack, first, last, is_new))
-            ledger.add("temporaries", stack.shared.backward)
-            if times := len(stack.layers) - 1:
-                ledger.replay(self._layer_backward(stack, first, last, is_new), times)
-            ledger.free("temporaries", stack.shared.backward)
+            count, shared = len(stack.layers), 0
+            # The stack's last layer, those between, and its first.
+            for times, then in ((count > 1, stack.group), (count - 2, stack.group), (1, before)):
+                if times > 0:
+                    ledger.replay(self._layer_backward(stack, then, first, last, is_new), times)
+                    # What the layers share has a gradient from now on.
+                    ledger.add("temporaries", stack.shared.backward - shared)
+                    shared = stack.shared.backward
+            ledger.free("temporaries", shared)
             ledger.free("activations", stack.shared.kept)
-        ledger.free("temporaries", self._prefetched(self._stacks[-1]))
         self._backward(ledger, self._embedding, self._stream, is_new)
         if self._is_first:
             ledger.borrow("gradients", table + self._stream)
@@ -128,11 +131,13 @@ class StagePasses:
             ledger.free("working_weights", stack.group.count * self._itemsize)
         return ledger
 
-    def _layer_backward(self, stack: "_Stack", first: bool, last: bool, is_new: bool) -> Ledger:
+    def _layer_backward(
+        self, stack: "_Stack", then: Group | None, first: bool, last: bool, is_new: bool
+    ) -> Ledger:
         ledger, size = Ledger(), stack.group.count * self._itemsize
         if self._regathers:
             ledger.add("working_weights", size)
-            ledger.borrow("buffers", self._prefetched(stack) // self._shards)
+            self._prefetch(ledger, then)
         if self._recompute:
             ledger.free("activations", stack.stream)
             _forward(ledger, stack.operations)
@@ -155,18 +160,25 @@ class StagePasses:
             ledger.borrow("temporaries", stream + operation.backward + gradient * (not is_new))
             ledger.free("activations", operation.kept)
 
-    def _prefetched(self, stack: "_Stack") -> int:
+    def _prefetch(self, ledger: Ledger, group: Group | None) -> None:
         """ZeRO-3 gathers the next layer's weights during a layer's backward pass."""
-        return stack.group.count * self._itemsize * (self._regathers and self._shards > 1)
+        ledger.free("buffers", self._gathered)
+        self._gathered = 0
+        if group and self._regathers:
+            self._collect(ledger, group)
 
     def _gather(self, ledger: Ledger, group: Group) -> None:
-        size = group.count * self._itemsize
+        self._collect(ledger, group)
+        ledger.add("working_weights", group.count * self._itemsize)
+
+    def _collect(self, ledger: Ledger, group: Group) -> None:
+        """The shards arrive in one buffer, in the working precision."""
         if self._shards > 1:
+            size = group.count * self._itemsize
             ledger.add("buffers", size)
             ledger.borrow("buffers", size // self._shards * (self._itemsize < 4))
             ledger.free("buffers", self._gathered)
             self._gathered = size
-        ledger.add("working_weights", size)
 
     def _settle(self, ledger: Ledger, group: Group, first: bool, last: bool) -> None:
         """What FSDP2 does with a group's new gradients."""

@@ -1,0 +1,166 @@
+"""The planner's memory, against what the real code allocates."""
+
+import subprocess
+import sys
+
+import pytest
+from memory_trace import trace_generation, trace_training
+
+from benchmarks.tensor_memory import measure_tensor_memory
+from snakelm.config import load_run, parse_run
+from snakelm.config.paths import shipped_project
+from snakelm.perf.sizing import architecture_of_run
+from snakelm.plan.memory import (
+    inference_memory,
+    saving_bytes,
+    training_memory,
+    training_memory_by_rank,
+)
+
+GIB = 2**30
+SMALL = {"layers": 2, "hidden_size": 256, "heads": 8, "seq_length": 512, "vocab_size": 1000}
+WIDE = {"hidden_size": 2048, "seq_length": 64}  # then weights count, and not activations
+INTERLEAVED = {"pipeline": 2, "schedule": "interleaved"}
+
+
+def recipe(name):
+    return load_run(shipped_project() / f"config/runs/{name}.yaml")
+
+
+def small(model, parallel, samples=2, micro_batches=2, recompute=False):
+    batch = samples * micro_batches * parallel.get("data", 1)
+    train = {"global_batch_size": batch, "micro_batch_size": samples, "recompute": recompute}
+    sections = {"model": SMALL | model, "parallel": parallel, "train": train}
+    return parse_run(sections | {"data": {"prefix": "unread"}})
+
+
+def assert_matches_trace(run, precision, attention, ranks=None):
+    architecture = architecture_of_run(run)
+    planned = training_memory_by_rank(run, architecture, precision, attention, "cpu")
+    for rank in ranks or {0, run.parallel.pipeline - 1}:
+        traced = trace_training(run, architecture, precision, attention, rank)
+        assert planned[rank].tensor_bytes == pytest.approx(traced, rel=0.1), rank
+
+
+@pytest.mark.parametrize(
+    ("run", "precision", "attention"),
+    [
+        (small({"dropout": 0.1}, {}), "fp32", "plain"),
+        (small({"vocab_size": 32000}, {}, micro_batches=1), "fp32", "fused"),
+        (small({"family": "glm"}, {"data": 2, "tensor": 2, "pipeline": 2}), "fp16", "plain"),
+        (small({"family": "t5", "layers": 1}, {"data": 4, "zero": 3}), "bf16", "plain"),
+    ],
+    ids=["dropout", "logits", "glm-3d", "t5-zero3"],
+)
+def test_training_matches_a_trace(run, precision, attention):
+    assert_matches_trace(run, precision, attention)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("run", "precision", "attention"),
+    [
+        *((small(WIDE, {"data": 4, "zero": zero}), "bf16", "fused") for zero in range(4)),
+        (small(WIDE, {"data": 4, "zero": 2}), "fp32", "fused"),
+        (small({}, {"tensor": 4, "sequence": True}, recompute=True), "fp16", "plain"),
+        (small({"layers": 4}, {"pipeline": 4}, micro_batches=2), "fp32", "fused"),
+        (small({"layers": 4}, INTERLEAVED, micro_batches=12, recompute=True), "fp32", "fused"),
+        (small({"family": "glm", "dropout": 0.1}, {}), "fp32", "fused"),
+        (small({"family": "glm"}, {"tensor": 2, "sequence": True}, samples=1), "bf16", "fused"),
+        (small({"family": "t5", "gated": True, "dropout": 0.1}, INTERLEAVED), "fp32", "plain"),
+        (small({"family": "t5"}, {"tensor": 2, "sequence": True}, recompute=True), "bf16", "plain"),
+    ],
+)
+def test_other_layouts_match_a_trace(run, precision, attention):
+    assert_matches_trace(run, precision, attention)
+
+
+@pytest.mark.slow
+def test_the_13b_recipe_matches_a_trace_of_its_first_and_last_stage():
+    assert_matches_trace(recipe("gpt2_13b"), "fp16", "plain")
+
+
+@pytest.mark.slow
+def test_real_ranks_hold_what_was_planned():
+    """Only real transfers show that the interleaved schedule keeps what it has sent."""
+    model = {"layers": 4, "hidden_size": 64, "seq_length": 128}
+    run = small(model, INTERLEAVED, micro_batches=16, recompute=True)
+    planned = training_memory(run, architecture_of_run(run), "fp32", "fused", "cpu")
+    assert planned.tensor_bytes == pytest.approx(measure_tensor_memory(run), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "length", "settings"),
+    [
+        ("gpt2", "fp32", 100, {"beams": 3}),
+        ("gpt2", "fp32", 8, {"quantize": "int8"}),
+        ("glm", "fp32", 100, {"tensor": 2}),
+        ("glm", "bf16", 8, {"quantize": "int4"}),
+        ("t5", "fp32", 200, {}),
+    ],
+)
+def test_generation_matches_real_tensors(family, precision, length, settings):
+    model = SMALL | {"family": family, "layers": 4}
+    run = parse_run({"model": model, "weights": "w", "inference": settings | {"max_new_tokens": 3}})
+    architecture = architecture_of_run(run)
+    prompts = [architecture.prompting(None).prepare([5] * length)] * 4
+    held, attention = trace_generation(run, architecture, precision, prompts)
+    planned = inference_memory(run, architecture, precision, attention, "cpu", length, 4)
+    assert planned.tensor_bytes == pytest.approx(held, rel=0.1)
+
+
+def test_the_13b_recipe_fits_16_gb_and_plain_data_parallelism_does_not():
+    run = recipe("gpt2_13b")
+    architecture = architecture_of_run(run)
+    memory = training_memory(run, architecture, "fp16", "plain", "hip")
+    assert sum(memory.kinds.values()) + memory.allowance_bytes == memory.total_bytes < 16e9
+
+    plain = run.replace(
+        parallel={"data": 96, "tensor": 1, "pipeline": 1, "zero": 0},
+        train={"global_batch_size": 96, "micro_batch_size": 1},
+    )
+    memory = training_memory(plain, architecture, "fp16", "plain", "hip")
+    assert memory.kinds["optimizer"] == 8 * architecture.parameters > 16 * GIB
+
+
+@pytest.mark.parametrize(
+    ("settings", "fits"),
+    [
+        ({}, True),
+        ({"tensor": 4}, False),
+        ({"tensor": 4, "quantize": "int4"}, True),
+        ({"tensor": 2, "pipeline": 2}, False),
+    ],
+)
+def test_glm_130b_on_32_gb(settings, fits, monkeypatch):
+    monkeypatch.chdir(shipped_project())
+    run = recipe("glm_130b").replace(inference=settings)
+    memory = inference_memory(run, architecture_of_run(run), "fp16", "plain", "hip")
+    assert (memory.total_bytes <= 32 * GIB) == fits
+
+
+def test_the_cache_follows_the_runs_own_prompts(tmp_path):
+    def cache(**settings):
+        run = parse_run({"model": SMALL, "weights": "w", "inference": settings})
+        return inference_memory(run, architecture_of_run(run), "fp32", "fused", "cuda").kinds[
+            "cache"
+        ]
+
+    token = 2 * 2 * 256 * 4  # keys and values, in two layers
+    (tmp_path / "ids.csv").write_text("1, 2, 3\n" + "4, " * 99 + "4\n")
+    assert 2 * 132 * token <= cache(start_ids=str(tmp_path / "ids.csv")) < 2 * 140 * token
+    assert cache(prompts_file=str(tmp_path / "absent.txt")) == 16 * 512 * token
+
+
+def test_without_zero_one_replica_saves_everything():
+    run = small({}, {"data": 4})
+    architecture = architecture_of_run(run)
+    assert saving_bytes(run, architecture) == 12 * architecture.parameters
+    assert (
+        saving_bytes(run.replace(parallel={"zero": 1}), architecture) == 3 * architecture.parameters
+    )
+
+
+def test_the_arithmetic_imports_no_torch():
+    code = "import sys, snakelm.plan.memory, snakelm.plan.disk; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
