@@ -15,9 +15,8 @@ from snakelm.plan.schema import Plan
 from snakelm.workflow.admission import Admission
 from snakelm.workflow.runs import Runs, run_file, run_folder
 
-NAME = "gpt2_13b"
+NAME = "gpt2_345m"
 WHOLE = [("pretrain", NAME), ("convert", NAME), ("inference", NAME)]
-REPLICATED = {"data": 48}
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +37,13 @@ def admit(steps, queued=(), on_cluster=True, is_lenient=False):
     return admission
 
 
-def replicate():
-    change(run_file(NAME), parallel=REPLICATED, train={"global_batch_size": 48})
+def overfill():
+    train = {"steps": 1, "global_batch_size": 64, "micro_batch_size": 16}
+    change(run_file(NAME), train=train)
 
 
 def test_a_layout_that_cannot_fit_is_refused_with_one_that_does():
-    replicate()
+    overfill()
     with pytest.raises(UserError, match=r"(?s)not to fit Z100.*GiB.*ignore_plan=true") as refusal:
         admit(WHOLE)
     settings = str(refusal.value).partition("this would fit: ")[2].partition(".\n")[0].split()
@@ -53,13 +53,13 @@ def test_a_layout_that_cannot_fit_is_refused_with_one_that_does():
 
 
 def test_generation_that_cannot_fit_is_refused_before_the_training():
-    change(run_file(NAME), inference={"tensor": 1})
+    change(run_file("gpt2_13b"), inference={"tensor": 1})
     with pytest.raises(UserError, match=r"(?s)not to fit Z100.*would fit:.*inference\."):
-        admit(WHOLE)
+        admit([("pretrain", "gpt2_13b"), ("inference", "gpt2_13b")])
 
 
 def test_what_is_finished_queued_or_insisted_on_is_not_refused(capsys):
-    replicate()
+    overfill()
     admit([("inference", NAME), ("report", NAME)])
     admit(WHOLE[1:], queued={NAME})
     assert "warning" not in capsys.readouterr().err
@@ -84,10 +84,10 @@ def test_an_unknown_device_gets_a_notice_and_no_plan(tmp_path, capsys):
 
 
 def test_a_workstation_is_held_to_its_own_devices(tmp_path, monkeypatch):
-    change(run_file("gpt2_345m"), train={"global_batch_size": 256, "micro_batch_size": 64})
+    change(run_file(NAME), train={"global_batch_size": 256, "micro_batch_size": 64})
     show_accelerators(tmp_path, monkeypatch, 4, "Tesla V100-SXM2-16GB")
     with pytest.raises(UserError, match="not to fit V100"):
-        admit([("pretrain", "gpt2_345m")], on_cluster=False)
+        admit(WHOLE, on_cluster=False)
 
 
 def test_checkpoints_beyond_the_free_disk_are_refused():

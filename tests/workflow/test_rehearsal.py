@@ -102,6 +102,7 @@ def test_no_settings_are_guessed(tmp_path, monkeypatch, store):
     assert "Unheard-of X9, which config/devices.yaml lacks" in advice
 
 
+@pytest.mark.slow
 def test_the_recipes_rehearse_without_their_own_downloads_or_files(folder):
     said = folder.snakemake("--dry-run", "--config", f"runs=[{','.join(RECIPES)}]")
     for name in RECIPES:
@@ -153,11 +154,11 @@ def test_the_13b_run_is_planned_and_its_twin_runs_every_kind_of_parallelism(rehe
 
 @pytest.mark.slow
 def test_an_edit_refreshes_the_plan_and_only_another_kind_of_layout_the_twin(copy):
-    copy.edit(FILE, "micro_batch_size: 2", "micro_batch_size: 1")
+    copy.edit(FILE, "data: 6, tensor: 4, pipeline: 4", "data: 2, tensor: 2, pipeline: 2")
     assert "rule pretrain:" not in copy.snakemake(TARGET)
-    assert copy.read_json(TARGET)["plan"]["training"]["micro_batches"] == 8
+    assert copy.read_json(TARGET)["plan"]["training"]["devices"] == 8
 
-    copy.edit(FILE, "data: 6, tensor: 4, pipeline: 4, zero: 1", "data: 1")
+    copy.edit(FILE, "data: 2, tensor: 2, pipeline: 2, zero: 1", "data: 1")
     copy.edit(FILE, "{tensor: 4, ", "{")
     copy.snakemake(TARGET)
     (start,) = events(copy.root / "results/gpt2_13b/rehearsal", "start")

@@ -1,6 +1,9 @@
 """config/config.yaml: the settings of a working folder, as opposed to those of one run."""
 
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from snakelm.config.section import Section, read_yaml, validate
 
@@ -20,7 +23,8 @@ class ProjectConfig(Section):
     runs: list[str] | None = ["demo"]  # None: the recipes, as far as their files are there
     recipes: list[str] = []
     cluster: ClusterConfig | None = None  # set by a Slurm profile
-    ignore_plan: bool = False  # start a run even if it is predicted not to fit
+    # Start a run that is predicted not to fit. Snakemake's --config hands `true` over as text.
+    ignore_plan: Annotated[bool, Field(strict=False)] = False
     tracking: TrackingConfig = TrackingConfig()
 
 

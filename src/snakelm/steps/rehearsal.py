@@ -48,7 +48,7 @@ def fit_here(run: RunConfig, store: DataStore) -> tuple[list[str] | None, str]:
     present = count_accelerators()
     try:
         machine = local_accelerator() if present else find_machine("cpu")
-        here = f"this machine's {present} x {machine.device.name}" if present else "this CPU"
+        here = "this machine's " + (f"{present} x {machine.device.name}" if present else "CPU")
         changes: dict[str, dict] = {}
         if not present:
             changes = {"train": {"device": "cpu"}, "inference": {"dtype": "auto"}}

@@ -19,7 +19,7 @@ from snakelm.workflow.space import find_shortages, gigabytes
 
 _OVERRIDE = "To try it anyway, add --config ignore_plan=true."
 _LARGE_WRITERS = {"pretrain", "convert"}
-_MORE_DEVICES = (1, 2, 4, 8)  # times as many, among which to look for a layout that fits
+_MORE_DEVICES = (1, 2, 4)  # times as many, among which to look for a layout that fits
 
 
 def cluster_machine(name: str, site: SiteConfig) -> Machine:
@@ -82,12 +82,12 @@ class Admission:
             return
         run, (machine, plan) = self._runs[name], planned
         if "pretrain" in steps and plan.training and not plan.training.memory.fits:
-            self._refuse_devices(name, plan, self._what_would_fit(run, machine))
+            self._refuse_devices(name, plan, run, machine)
         is_planned_for = self._on_cluster or _on_cpu(run, run.inference.ranks) == machine.is_cpu
         if "inference" in steps and is_planned_for and not plan.inference.memory.fits:
             generating = run.model_dump(include={"model", "tokenizer", "inference"})
             alone = RunConfig.model_validate(generating | {"weights": "trained"})
-            self._refuse_devices(name, plan, self._what_would_fit(alone, machine))
+            self._refuse_devices(name, plan, alone, machine)
 
     def _plan(self, name: str) -> tuple[Machine, Plan] | None:
         if name not in self._plans:
@@ -119,10 +119,13 @@ class Admission:
                     return f"On {devices} device(s), this would fit: {' '.join(choice.overrides)}."
         return f"No layout fits on up to {max(counts)} device(s). It needs more, or larger ones."
 
-    def _refuse_devices(self, name: str, plan: Plan, remedy: str) -> None:
-        details = f"`snakelm plan {run_file(name)} --device {plan.device.name}` has the details."
+    def _refuse_devices(self, name: str, plan: Plan, part: RunConfig, machine: Machine) -> None:
+        """`part` is the run, or its generation alone."""
         lines = [f"{name} is predicted not to fit {plan.device.name}.", *plan.problems]
-        self._refuse("\n".join([*lines, remedy, details]))
+        if not self._is_lenient:  # a search takes seconds
+            lines.append(self._what_would_fit(part, machine))
+        lines.append(f"`snakelm plan {run_file(name)} --device {plan.device.name}` says more.")
+        self._refuse("\n".join(lines))
 
     def _refuse(self, message: str) -> None:
         if not self._is_lenient:

@@ -70,10 +70,12 @@ class Project:
     def listed_runs(self) -> list[str]:
         """What `all` builds."""
         if self._listed is None:
-            asked = self.config.runs
-            self._listed = list(
-                filter(self._can_run, self.config.recipes if asked is None else asked)
-            )
+            asked = self.config.recipes if self.config.runs is None else self.config.runs
+            self._listed = list(filter(self._can_run, asked))
+            if asked and not self._listed:
+                raise UserError(
+                    "every run is left out, for the reasons above. Nothing was started."
+                )
         return self._listed
 
     def _can_run(self, name: str) -> bool:
