@@ -97,4 +97,4 @@ def test_without_a_plan_the_model_is_still_the_full_size(tmp_path):
 def test_a_recipes_published_rate_stands_beside_its_prediction(tmp_path, folder):
     real, _ = rehearse(tmp_path, name="gpt2_13b")
     assert "published 2.27 samples/s" in Page(real.folder.report.read_text()).sections[""]
-    assert "published" not in Page(folder.report.read_text()).sections[""]
+    assert "For comparison" not in Page(folder.report.read_text()).sections[""]

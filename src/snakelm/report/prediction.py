@@ -13,9 +13,9 @@ from snakelm.plan.planner import plan_run
 from snakelm.plan.schema import Plan
 from snakelm.report.results import Results
 from snakelm.report.schema import Compared, Metrics, Prediction
-from snakelm.report.wording import memory
 from snakelm.tracking.records import Generated
 
+_WHOLE_PROCESS = "Tensors are predicted, and the whole process is measured."
 _SETTINGS = {"layout", "nodes", "precision", "attention", "micro_batch_size", "micro_batches"}
 
 
@@ -119,12 +119,8 @@ def _training(plan: Plan, metrics: Metrics) -> Iterator[tuple[str, Compared]]:
         if (measured := getattr(train.step_parts, part)) or seconds:
             yield f"{part}_seconds", _compare(seconds, measured)
     if used := train.memory:
-        peak = max(used.rank_bytes)
-        unlike = f"Tensors are predicted. The measured {memory(peak)} are a whole process's."
-        yield (
-            "peak_bytes",
-            _compare(planned.memory.peak_bytes, peak, unlike if used.basis == "host" else None),
-        )
+        unlike = _WHOLE_PROCESS if used.basis == "host" else None
+        yield "peak_bytes", _compare(planned.memory.peak_bytes, max(used.rank_bytes), unlike)
 
 
 def _inference(plan: Plan, results: Results) -> Iterator[tuple[str, Compared]]:
@@ -138,7 +134,7 @@ def _inference(plan: Plan, results: Results) -> Iterator[tuple[str, Compared]]:
     if setup and setup.hardware.device_name != generated.device_name:
         unlike = f"It generated on another device, {generated.device_name}."
     elif (planned.layout, planned.dtype, planned.quantize, planned.prompts) != ran:
-        unlike = f"Planned for {planned.prompts} prompts at {planned.layout} in {planned.dtype}."
+        unlike = f"Planned for a batch of {planned.prompts} at {planned.layout} in {planned.dtype}."
     if planned.prompt_tokens != (tokens := _prompt_tokens(generated)):
         other_length = f"Planned for prompts of {planned.prompt_tokens} tokens, not {tokens}."
     yield "prefill_ms", _compare(planned.prefill_ms, generated.prefill_ms, unlike or other_length)
