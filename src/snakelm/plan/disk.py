@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.config import RunConfig, RunFolder
 from snakelm.data import sources
 from snakelm.data.store import DataStore
@@ -96,8 +97,6 @@ def _own(run: RunConfig, architecture: Architecture, folder: RunFolder | None) -
 
 
 def _has_every_step(run: RunConfig, folder: RunFolder) -> bool:
-    from snakelm.checkpoint.manifest import list_checkpoints
-
     ends_by_itself = run.train.epochs or run.train.target_rouge1
     return bool(ends_by_itself) or run.train.steps <= max(
         list_checkpoints(folder.checkpoints), default=0
@@ -136,7 +135,7 @@ def _shared(
     if run.weights and (hub_name(run.weights) or is_archive(run.weights)):
         name = "downloaded weights" if hub_name(run.weights) else "unpacked weights"
         size = _sum_of(local_weights(run.weights)) or _weights_bytes(run, architecture)
-        yield entry(name, store and store.ready_weights(run.weights), size)
+        yield entry(name, store.ready_weights(run.weights) if store else None, size)
     if not run.data or run.data.source is None:
         return
 
@@ -144,7 +143,7 @@ def _shared(
     files = [path for o in origins if not sources.is_remote(o) for path in sources.local_files(o)]
     is_known = True
     if any(map(sources.is_remote, origins)):
-        marker = store and store.downloaded(data)
+        marker = store.downloaded(data) if store else None
         yield entry("downloaded corpus", marker, None)
         is_known = bool(marker and marker.is_file())
         if marker and is_known:
@@ -152,12 +151,12 @@ def _shared(
     packed = _sum_of([path for path in files if path.suffix in _COMPRESSED])
     unpacked = _EXPANSION * packed + _sum_of([path for path in files if path.suffix == ".tar"])
     plain = _sum_of([path for path in files if path.suffix not in (*_COMPRESSED, ".tar")])
-    marker = store and store.decompressed(data)
+    marker = store.decompressed(data) if store else None
     corpus = entry("unpacked corpus", marker, unpacked if is_known else None)
     yield corpus
     tokens = (plain + (corpus[1] or 0)) // _TEXT_BYTES_PER_TOKEN
     size = tokens * (2 if architecture.vocab_size < _SHORT_IDS else 4)
-    marker = store and store.token_prefix(run).with_suffix(".idx")
+    marker = store.token_prefix(run).with_suffix(".idx") if store else None
     yield entry("token files", marker, size if is_known else None)
 
 

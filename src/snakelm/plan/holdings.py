@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from snakelm.models import Architecture, Weight
 from snakelm.parallel.stages import split_layers
 
 
-class Group(NamedTuple):
+@dataclass(frozen=True)
+class Group:
     """Weights that FSDP2 gathers and reduces together, counted on a first tensor-parallel rank."""
 
     count: int  # with the rows that fill up the last shard
     largest: int
 
 
-class Holding(NamedTuple):
+@dataclass(frozen=True)
+class Holding:
     """One stage's weights."""
 
     layers: range

@@ -1,8 +1,6 @@
 """The most memory that a device needs, in training and in generation."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,12 +12,12 @@ from snakelm.models import Architecture, Weight
 from snakelm.models.footprint import Footprint
 from snakelm.plan.holdings import holdings, local_shape, other_weights, stack_weights, stage_layers
 from snakelm.plan.ledger import Ledger
+from snakelm.plan.machine import ITEM_BYTES
 from snakelm.plan.passes import StagePasses
+from snakelm.plan.pipeline import turns_of
 
 if TYPE_CHECKING:
     from snakelm.kernels.attention import AttentionKind
-
-_ITEMSIZES: dict[Precision, int] = {"fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2}
 
 _GIB = 2**30
 _CONTEXT_GIB, _CPU_PROCESS_GIB = 0.75, 0.4  # the runtime with its kernels; Python with PyTorch
@@ -69,7 +67,7 @@ def training_memory_by_rank(
     sizes = Footprint(
         architecture.config,
         run.micro_batch_size,
-        _ITEMSIZES[precision],
+        ITEM_BYTES[precision],
         layout.tensor,
         layout.sequence,
         attention,
@@ -114,19 +112,15 @@ def _step(run: RunConfig, architecture: Architecture, sizes: Footprint, rank: in
     sent = 0 if _is_plain(layout, count) else message
     ledger.add("buffers", neighbours * (count - turns) * sent)
     passes: dict[tuple[bool, int, bool], Ledger] = {}
-    done: Counter[tuple[bool, int]] = Counter()
-    for is_forward, stage in _schedule(layout, count, rank):
-        first = not done[is_forward, stage]
-        done[is_forward, stage] += 1
-        if (key := (is_forward, stage, first)) not in passes:
-            own = stages[stage]
-            passes[key] = own.forward(first) if is_forward else own.backward(first, last=False)
+    for place, batch, is_backward in turns_of(rank, layout.pipeline, layout.stages, turns):
+        stage, first = stages[place // layout.pipeline], batch == 0
+        if (key := (is_backward, place, first)) not in passes:
+            passes[key] = stage.backward(first, last=False) if is_backward else stage.forward(first)
         ledger.replay(passes[key])
-        if not is_forward:
-            layers = held[stage].layers
-            ledger.add("buffers", sent * ((layers.start > 0) + (layers.stop < run.model.depth)))
-            if done[False, stage] == turns:
-                ledger.replay(stages[stage].reduction())
+        if is_backward:
+            ledger.add("buffers", sent * ((place > 0) + (place < layout.stages - 1)))
+            if batch == turns - 1:
+                ledger.replay(stage.reduction())
     return ledger
 
 
@@ -135,26 +129,10 @@ def _is_plain(layout: ParallelConfig, count: int) -> bool:
     return layout.stages == layout.pipeline <= count
 
 
-def _round(layout: ParallelConfig, count: int) -> int:
-    """How many micro-batches an interleaved stage takes before the rank turns to its next."""
-    return count // max(1, count // layout.pipeline)
-
-
 def _turns(layout: ParallelConfig, count: int) -> int:
-    """So many micro-batches reach the steady state. More would change no peak."""
-    return min(count, 4 * _round(layout, count))
-
-
-def _schedule(layout: ParallelConfig, count: int, rank: int) -> Iterator[tuple[bool, int]]:
-    """A rank's passes in PyTorch's order: whether each is forward, and through which own stage."""
-    stages, size = layout.stages // layout.pipeline, _round(layout, count)
-    later, total = layout.pipeline - 1 - rank, stages * _turns(layout, count)
-    ahead = min(total, later if _is_plain(layout, count) else (stages - 1) * size + 2 * later)
-    for index in range(total + ahead):
-        if index < total:
-            yield True, index // size % stages
-        if index >= ahead:
-            yield False, stages - 1 - (index - ahead) // size % stages
+    """Four rounds of micro-batches reach the steady state, and more would be alike."""
+    rounds = max(1, count // layout.pipeline)
+    return min(count, 4 * (count // rounds))
 
 
 def inference_memory(
@@ -171,14 +149,14 @@ def inference_memory(
     Unless given, both are bounds from the run's own prompts.
     """
     settings, config, on_cpu = run.inference, architecture.config, device_type == "cpu"
-    most, longest = _prompt_bounds(settings, config.seq_length)
+    most, longest = prompt_bounds(settings, config.seq_length)
     batch = min(prompts or most, settings.batch_size)
     length = min(prompt_tokens or longest, config.seq_length)
     new = settings.max_new_tokens
     if not architecture.has_encoder:  # then the two share the positions
         new = min(new, config.seq_length - length)
     plain = config.model_copy(update={"dropout": 0.0, "attention_dropout": None})
-    sizes = Footprint(plain, batch, _ITEMSIZES[precision], settings.tensor, False, attention, False)
+    sizes = Footprint(plain, batch, ITEM_BYTES[precision], settings.tensor, False, attention, False)
 
     # The prompts pass through the first stack at once. Later steps have a token for each beam.
     shared = sizes.scores(length, length) * sizes.itemsize * architecture.has_encoder
@@ -224,7 +202,7 @@ def inference_memory(
     return max(ranks, key=lambda memory: memory.total_bytes)
 
 
-def _prompt_bounds(settings: InferenceConfig, positions: int) -> tuple[int, int]:
+def prompt_bounds(settings: InferenceConfig, positions: int) -> tuple[int, int]:
     """How many prompts there are, and the most tokens in one. No token is shorter than a byte."""
     lengths = [len(prompt.encode(errors="replace")) for prompt in settings.prompts]
     if name := settings.start_ids or settings.prompts_file:
