@@ -8,8 +8,7 @@ from snakelm.plan.disk import disk_use
 from snakelm.plan.holdings import stage_layers
 from snakelm.plan.inference import Batch, generation_seconds
 from snakelm.plan.machine import Machine
-from snakelm.plan.memory import Memory, inference_memory, training_memory
-from snakelm.plan.memory import _prompt_bounds as prompt_bounds
+from snakelm.plan.memory import Memory, inference_memory, prompt_bounds, training_memory
 from snakelm.plan.rates import Rates
 from snakelm.plan.schema import DiskPlan, Footprint, InferencePlan, Plan, TrainingPlan
 from snakelm.plan.text import gib
