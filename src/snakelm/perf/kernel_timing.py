@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,7 @@ _Trial = tuple[Kernel, float, list[Callable[[], object]]]  # its units; forward,
 def measure_kernels(
     device: torch.device, precision: Precision, attention: AttentionKind, gemm_flops: float
 ) -> KernelRates:
-    """`gemm_flops` is a rough rate, to size the products by."""
+    """Usual times, and not the best. `gemm_flops` is a rough rate, to size the products by."""
     with torch.enable_grad():
         trials = list(_trials(device, DTYPES[precision], attention, gemm_flops))
         windows: dict[tuple[Kernel, int], list[float]] = {}
@@ -40,7 +41,7 @@ def measure_kernels(
     return KernelRates(
         precision=precision,
         seconds={
-            kernel: Passes(*(min(windows.get((kernel, index), [0.0])) for index in range(2)))
+            kernel: Passes(*(median(windows.get((kernel, index), [0.0])) for index in range(2)))
             for kernel, _, _ in trials
         },
     )
@@ -53,7 +54,8 @@ def _trials(
     x = torch.randn(rows, width, device=device).to(dtype)
     gain, affordable = x[0], gemm_flops * _LONGEST_PRODUCT_SECONDS
     height = min(rows, math.ceil(affordable / (2 * width**2)))
-    yield "product", 2 * height * width**2, _both_ways(F.linear, x[:height], x[:width])
+    product: _Trial = "product", 2 * height * width**2, _both_ways(F.linear, x[:height], x[:width])
+    yield product
     if attention == "fused":
         each = 4 * _LENGTH**2 * _HEAD_SIZE
         heads = x.view(1, -1, _LENGTH, _HEAD_SIZE)[:, : 2 * math.ceil(affordable / (4 * each))]
@@ -75,6 +77,7 @@ def _trials(
     }
     for kernel, calls in by_element.items():
         yield kernel, x.numel(), calls
+    yield product  # again, since most of a step is products
 
 
 def _both_ways(function: Callable[..., Tensor], *values: Tensor) -> list[Callable[[], object]]:

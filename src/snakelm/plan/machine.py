@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -14,10 +15,12 @@ from snakelm.doctor.record import Diagnosis
 from snakelm.errors import UserError
 from snakelm.perf.devices import DeviceSpec, find_device, read_devices
 from snakelm.plan.schema import PlannedDevice
-from snakelm.tracking.records import GemmProfile, R
+from snakelm.tracking.records import GemmProfile
 
 CPU = "cpu"
 ITEM_BYTES: dict[Precision, int] = {"fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2}
+
+M = TypeVar("M", GemmProfile, Diagnosis)
 
 
 @dataclass(frozen=True)
@@ -94,28 +97,23 @@ def find_machine(
     def is_this_device(measured: str, on_cpu: bool) -> bool:
         return on_cpu if is_cpu else find_device(measured) == spec if spec else measured == name
 
-    def keep(record: R, measured: str, on_cpu: bool, path: Path, named: bool) -> R | None:
-        if is_this_device(measured, on_cpu):
-            return record
-        if named:
-            raise UserError(
-                f"{path} was measured on {measured}, not on {name}. Leave it out, or plan for "
-                f"that device."
-            )
-        notes.append(f"{path} is left out, since it was measured on {measured}.")
-        return None
+    def read(kind: type[M], named: Path | None, usual: Path | None) -> M | None:
+        """A file that was asked for must serve. One that was only found need not."""
+        if not (path := named or (usual if usual and usual.is_file() else None)):
+            return None
+        try:
+            measured, on_cpu = _measured_on(record := kind.read(path))
+            if not is_this_device(measured, on_cpu):
+                raise UserError(f"{path} was measured on {measured}, not on {name}.")
+        except UserError as error:
+            if named:
+                raise UserError(f"{error} Name another file, or none.") from None
+            notes.append(f"Left out: {error}")
+            return None
+        return record
 
-    timings = diagnosis = None
-    if path := profile or (folder and _if_there(folder.gemm_profile)):
-        read = GemmProfile.read(path)
-        on_cpu = "instruction set" in read.libraries
-        timings = keep(read, read.device_name, on_cpu, path, named=bool(profile))
-    if path := doctor or (folder and _if_there(folder.doctor)):
-        found = Diagnosis.read(path)
-        if not found.ranks:
-            raise UserError(f"{path} holds no measurements. Mend what the doctor found, and rerun.")
-        seen = found.ranks[0].device
-        diagnosis = keep(found, seen.name, seen.type == CPU, path, named=bool(doctor))
+    timings = read(GemmProfile, profile, folder.gemm_profile if folder else None)
+    diagnosis = read(Diagnosis, doctor, folder.doctor if folder else None)
     if not (spec or is_cpu or diagnosis):
         names = [each for device in read_devices() for each in (device.name, *device.names)]
         raise UserError(
@@ -137,8 +135,13 @@ def find_machine(
     return Machine(device, spec, timings, diagnosis, tuple(notes))
 
 
-def _if_there(path: Path) -> Path | None:
-    return path if path.is_file() else None
+def _measured_on(record: GemmProfile | Diagnosis) -> tuple[str, bool]:
+    """The device's name, and whether it is a CPU."""
+    if isinstance(record, GemmProfile):
+        return record.device_name, "instruction set" in record.libraries
+    if not record.ranks:
+        return "no device", False
+    return record.ranks[0].device.name, record.ranks[0].device.type == CPU
 
 
 def _usual_count(spec: DeviceSpec | None, diagnosis: Diagnosis | None) -> int:

@@ -1,5 +1,7 @@
 """A run's plan: memory, time and disk together, with what they rest on."""
 
+from pathlib import Path
+
 from snakelm.config import RunConfig
 from snakelm.data.store import DataStore
 from snakelm.models import Architecture
@@ -14,6 +16,7 @@ from snakelm.plan.schema import DiskPlan, Footprint, InferencePlan, Plan, Traini
 from snakelm.plan.text import gib
 from snakelm.plan.training import StepModel
 
+_USUAL_PROMPT_TOKENS = 128
 _NOTABLE_SHARE = 0.2  # of a step
 _LEFT_OUT = (
     "Times leave out start-up, reading data, validation and checkpoints, and take the devices and "
@@ -108,6 +111,10 @@ def plan_inference(
     precision = machine.inference_precision(run)
     rates = Rates(machine, precision, machine.ranks_per_node(settings.ranks, settings.tensor))
     prompts, longest = prompt_bounds(settings, positions)
+    file = settings.start_ids or settings.prompts_file
+    if file and not Path(file).expanduser().is_file():
+        prompts, longest = 1, min(_USUAL_PROMPT_TOKENS, positions // 2 + 1)
+        rates.assumptions.append(f"{file} is not there yet, so one prompt stands in for it.")
     length, new = min(prompt_tokens or longest, positions), settings.max_new_tokens
     if not architecture.has_encoder:
         new = max(1, min(new, positions - length))

@@ -17,7 +17,7 @@ _OF_CEILING = 0.9  # and of the fastest product that was timed
 _OF_BANDWIDTH = 0.8
 _OF_LINK = 0.7  # what an all-reduce reaches
 _FUSED_ATTENTION = 0.6  # of the products' rate. Its backward pass makes 2.5 times the FLOPs
-_CALL_SECONDS = {"cpu": 3e-6, "cuda": 10e-6}
+_CALL_SECONDS = {"cpu": 3e-6, "cuda": 5e-6}
 _CORE_FLOPS, _EMULATED_CORE_FLOPS, _CORE_BYTES = 50e9, 2e9, 10e9  # of a CPU that was not measured
 _UNKNOWN_BYTES_PER_FLOP = 0.005
 # A CPU is bound by its arithmetic in these. Seconds for an element, on one core.
@@ -65,7 +65,13 @@ class Rates:
         records = [r.kernels for r in self._examined if r.kernels]
         measured = [each.seconds for each in records if each.precision == self.precision]
         if not measured:
-            return self._kernels_from(self._product_flops(), self.bandwidth)
+            assumed = self._kernels_from(self._product_flops(), self.bandwidth)
+            self.assumptions.append(
+                f"Fused attention reaches {_FUSED_ATTENTION:.0%} of the products' rate, and a call "
+                f"from Python takes {1e6 * assumed['call'].forward:g} us. Other operations take "
+                f"as long as their bytes{', or a guess for each element' * self.is_cpu}."
+            )
+            return assumed
         rates: dict[Kernel, Passes] = {}
         for kernel in set.intersection(*map(set, measured)):
             is_serial = kernel in ("call", "dropout")  # they get nothing from more cores
@@ -88,7 +94,7 @@ class Rates:
         if profile and self.precision in profile.ceiling_flops:
             return profile.ceiling_flops[self.precision] / self.sharers
         self.assumptions.append(
-            f"MFU is against that rate of multiplying, for want of a {self.precision} peak."
+            f"MFU is against the products' rate, for want of a {self.precision} peak."
         )
         return 1 / self.kernels["product"].forward
 
@@ -107,7 +113,7 @@ class Rates:
             basis = f"{_OF_BANDWIDTH:.0%} of {_cited(spec.planning.memory)}"
         elif streams := [r.kernels.seconds["stream"].forward for r in self._examined if r.kernels]:
             rate, basis = 1 / (median(streams) * self._crowding), "as the doctor measured"
-        elif spec:
+        elif spec and spec.tflops:
             rate = _UNKNOWN_BYTES_PER_FLOP * max(spec.tflops.values()) * 1e12
             basis = "a guess from the peak. Set bandwidth_gb_per_second in config/devices.yaml"
         else:
@@ -174,14 +180,16 @@ class Rates:
                 f"{_OF_PEAK:.0%} of the table's {_flops(peak)} ({origin.confidence} confidence: "
                 f"{origin.source})"
             )
+        elif spec and spec.tflops:
+            flops = _OF_PEAK * min(spec.tflops.values()) * 1e12
+            basis = f"{_OF_PEAK:.0%} of the table's lowest peak, as if {precision} were emulated"
         elif self.is_cpu:
             each = _CORE_FLOPS if self.item_bytes == 4 else _EMULATED_CORE_FLOPS
             flops = each * machine.cores / self.sharers
             basis = f"a guess for {machine.cores} cores, which `snakelm doctor` would replace"
         else:
-            has = f", only {', '.join(spec.tflops)}" if spec else ""
             raise UserError(
-                f"no {precision} rate is known for {machine.device.name}{has}. Choose another "
+                f"no {precision} rate is known for {machine.device.name}. Choose another "
                 "train.precision or inference.dtype, or add one to config/devices.yaml."
             )
         self.assumptions.append(f"Products in {precision} run at {_flops(flops)}, {basis}.")

@@ -116,7 +116,6 @@ class Choice(BaseModel):
 class Search(BaseModel):
     devices: int
     tried: int  # settings that a run file accepts
-    fitting: int
     choices: list[Choice]  # the best first
 
 

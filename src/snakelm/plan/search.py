@@ -37,26 +37,22 @@ def search(
     if not run.trains:
         return _search_inference(run, architecture, machine, devices or run.inference.ranks, limit)
     devices = devices or run.parallel.ranks
-    model, tried, fitting = None, 0, list[tuple[tuple[Any, ...], Choice]]()
-    for settings, variant in _accepted(run, _training_settings(run, machine, devices)):
-        model = model or StepModel(variant, architecture, machine)
-        plan, layout, tried = plan_training(variant, model), variant.parallel, tried + 1
-        if plan.memory.fits:
-            kind = (layout.data, layout.tensor, layout.schedule)
-            fitting.append((kind, Choice(settings=settings, training=plan)))
-    best: dict[tuple[Any, ...], Choice] = {}
-    for kind, choice in sorted(fitting, key=lambda pair: _training_rank(pair[1])):
-        best.setdefault(kind, choice)
-    choices = list(best.values())[:limit]
-    if choices and (generating := _inference_within(run, architecture, machine, devices)):
-        for choice in choices:
+    options = list(_accepted(run, _training_settings(run, machine, devices)))
+    if not options:
+        return Search(devices=devices, tried=0, choices=[])
+    model = StepModel(options[0][1], architecture, machine)
+    # Memory takes longer to work out than time, so it is asked for only on the way down the list.
+    options.sort(key=lambda option: model.parts(option[1]).seconds)
+    best: dict[tuple[int, int, str], Choice] = {}
+    for settings, variant in options:
+        kind = (variant.parallel.data, variant.parallel.tensor, variant.parallel.schedule)
+        is_wanted = len(best) < limit and kind not in best
+        if is_wanted and (plan := plan_training(variant, model)).memory.fits:
+            best[kind] = Choice(settings=settings, training=plan)
+    if best and (generating := _inference_within(run, architecture, machine, devices)):
+        for choice in best.values():
             choice.settings |= generating
-    return Search(devices=devices, tried=tried, fitting=len(fitting), choices=choices)
-
-
-def _training_rank(choice: Choice) -> tuple[float, int]:
-    assert choice.training is not None
-    return choice.training.step_seconds, choice.training.memory.peak_bytes
+    return Search(devices=devices, tried=len(options), choices=list(best.values()))
 
 
 def _training_settings(run: RunConfig, machine: Machine, devices: int) -> Iterator[Settings]:
@@ -95,7 +91,7 @@ def _search_inference(
     ]
     plans.sort(key=lambda p: (_QUANTIZATIONS.index(p[1].quantize), -p[1].decode_tokens_per_second))
     choices = [Choice(settings=each, inference=plan) for each, plan in plans if plan.memory.fits]
-    return Search(devices=devices, tried=len(plans), fitting=len(choices), choices=choices[:limit])
+    return Search(devices=devices, tried=len(plans), choices=choices[:limit])
 
 
 def _inference_within(

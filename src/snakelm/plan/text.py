@@ -109,11 +109,10 @@ def describe_search(found: Search) -> str:
         f"  {section}: {{{', '.join(f'{k}: {as_yaml(v)}' for k, v in values.items())}}}"
         for section, values in best.settings.items()
     ]
-    order = "The best of each layout and schedule" if best.training else "Those most exact first"
+    order = "fastest that fits, for each layout and schedule" if best.training else "ones that fit"
     return "\n".join(
         [
-            f"{found.fitting:,} of {found.tried:,} settings fit {found.devices} device(s). "
-            f"{order}, as predicted:",
+            f"Of {found.tried:,} settings for {found.devices} device(s), the {order}:",
             "",
             *_table([list(rows[0]), *(list(row.values()) for row in rows)]),
             "",

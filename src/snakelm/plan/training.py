@@ -78,7 +78,7 @@ class StepModel:
         )
 
     def _attention(self, run: RunConfig) -> Literal["fused", "plain"]:
-        """What the trainer's probe would find. A CPU's kernel has no dropout and no learned bias."""
+        """As the trainer's probe would find. A CPU's kernel has no dropout and no learned bias."""
         if run.train.attention != "auto":
             return run.train.attention
         has_kernel = self.machine.has_fused_attention(self.precision)

@@ -1,0 +1,120 @@
+"""`snakelm plan` and its search, as a user meets them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from snakelm.cli import app
+from snakelm.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def text(line):
+    result = CliRunner().invoke(app, ["plan", *line.split()], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def plan(line):
+    return json.loads(text(f"{line} --json"))
+
+
+def test_the_13b_recipe_fits_and_plain_data_parallelism_does_not():
+    recipe = plan("gpt2_13b --device Z100")
+    assert recipe["fits"]
+    assert round(recipe["parameters"], -8) == 13.1e9
+    assert recipe["peak_bytes_per_device"] < 2**34
+    assert recipe["samples_per_second"] == pytest.approx(48 / recipe["training"]["step_seconds"])
+    layout = "parallel.data=96 parallel.tensor=1 parallel.pipeline=1 parallel.zero=0"
+    output = text(f"gpt2_13b --device Z100 --set {layout} train.global_batch_size=192")
+    assert "DOES NOT FIT" in output
+    assert "Training with DP 96 x TP 1 x PP 1, ZeRO-0 needs" in output
+
+
+def test_glm_130b_needs_eight_cards_or_quantising():
+    assert plan("glm_130b --device Z100L")["fits"]
+    four = plan("glm_130b --device Z100L --set inference.tensor=4 --search")
+    assert not four["fits"]
+    assert four["samples_per_second"] is None
+    best = four["search"]["choices"][0]["settings"]["inference"]
+    assert best == {"tensor": 4, "pipeline": 1, "quantize": "int4"}
+
+
+def test_it_imports_no_torch():
+    code = (
+        "import sys; sys.modules['torch'] = None; from snakelm.cli import main; "
+        "sys.argv[1:] = 'plan t5_small --device A100 --search --devices 1'.split(); main()"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "Assumptions" in done.stdout
+
+
+def test_the_settings_that_a_search_prints_give_its_prediction():
+    line = "gpt2 --device Z100 --set model.hidden_size=4096 model.ffn_size=16384"
+    assert not plan(line)["fits"]
+    choices = plan(f"{line} --search")["search"]["choices"]
+    rates = [choice["training"]["samples_per_second"] for choice in choices]
+    assert len(rates) > 3
+    assert rates == sorted(rates, reverse=True)
+    pasted = text(f"{line} --search --top 1").splitlines()[-1]
+    assert plan(f"{line} {pasted}")["training"] == choices[0]["training"]
+    assert all(choice["training"]["memory"]["fits"] for choice in choices)
+
+
+def test_a_search_keeps_tensor_groups_in_a_node_and_generation_on_the_devices():
+    line = "gpt2 --device Z100 --devices-per-node 2 --set inference.tensor=4"
+    assert "must lie within one node" in plan(line)["problems"][0]
+    found = plan(f"{line} --search --nodes 2")["search"]
+    assert found["devices"] == 4
+    assert {choice["settings"]["parallel"]["tensor"] for choice in found["choices"]} == {1, 2}
+    assert found["choices"][0]["settings"]["inference"]["tensor"] == 1
+
+
+def test_a_search_says_why_it_found_nothing():
+    assert "None of the" in text("gpt2_13b --device Z100 --search --devices 1")
+    assert "No layout uses exactly 7" in text("gpt2 --device Z100 --search --devices 7")
+
+
+def test_the_site_and_the_users_table_describe_the_nodes():
+    Path("config").mkdir()
+    Path("config/site.yaml").write_text("nodes: {cpu: {}, default: {device: Z100, count: 2}}")
+    before = plan("gpt2")
+    assert (before["device"]["name"], before["training"]["nodes"]) == ("Z100", 2)
+    Path("config/devices.yaml").write_text(
+        "Z100: {planning: {network: {gb_per_second: 0.01, source: our Ethernet}}}"
+    )
+    after = plan("gpt2")
+    assert after["samples_per_second"] < before["samples_per_second"] / 2
+    assert after["training"]["attention"] == "plain"
+    assert "our Ethernet" in " ".join(after["assumptions"])
+
+
+def test_an_emulated_precision_and_a_damaged_profile_still_get_a_plan():
+    Path("results/gpt2/gemm").mkdir(parents=True)
+    Path("results/gpt2/gemm/profile.json").write_text("{")
+    assumptions = " ".join(plan("gpt2 --device Z100 --set train.precision=bf16")["assumptions"])
+    assert "as if bf16 were emulated" in assumptions
+    assert "profile.json is damaged" in assumptions
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("gpt2 --device Z1000", "Did you mean Z100"),
+        ("gpt2", "name the device with --device"),
+        ("gpt2 --device Z100 --nodes 2", "with --search"),
+        ("gpt2 --device cpu --search --nodes 2", "give --devices"),
+        ("gpt2 --device Z100 --doctor missing.json", "cannot read missing.json"),
+    ],
+)
+def test_mistakes_are_named(line, message):
+    with pytest.raises(UserError, match=message):
+        text(line)

@@ -1,0 +1,210 @@
+"""Predicted times, against closed forms, PyTorch's own schedules and exact FLOP counts."""
+
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from torch.distributed.pipelining import ScheduleInterleaved1F1B
+
+from snakelm.config import load_run, parse_run
+from snakelm.doctor.record import AllReduce, Device, Diagnosis, RankResult
+from snakelm.errors import UserError
+from snakelm.perf.rates import KernelRates, Passes
+from snakelm.perf.sizing import architecture_of_run, find_run_file
+from snakelm.plan.machine import find_machine
+from snakelm.plan.pipeline import StageTime, finishing_times, turns_of
+from snakelm.plan.planner import plan_run
+from snakelm.plan.rates import Rates
+from snakelm.tracking.records import GemmProfile, GemmTiming
+
+FLOPS, BUS = 1e9, 1e8
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def small(family="gpt2", **sections):
+    model = {"layers": 4, "hidden_size": 64, "heads": 4, "seq_length": 64, "vocab_size": 512}
+    train = {"global_batch_size": 8, "micro_batch_size": 2, "attention": "plain"}
+    values = {"model": model | {"family": family}, "data": {"prefix": "x"}, "train": train}
+    return parse_run(values).replace(**sections)
+
+
+def examined(path, ranks, name="a CPU", kind="cpu", kernels=None, between=None):
+    device = Device(name=name, type=kind, table_entry=None, memory_bytes=2**34, free_bytes=2**34)
+    facts = {"gemm_flops": {"fp32": FLOPS, "fp16": 1e13}, "attention": {"fp16": ["plain"]}}
+    Diagnosis(
+        ranks=[
+            RankResult(rank=rank, host="a", device=device, kernels=kernels, **facts)
+            for rank in range(ranks)
+        ],
+        within_node=AllReduce(
+            ranks=2, message_bytes=1, bus_bytes_per_second=BUS, latency_seconds=0
+        ),
+        between_nodes=between,
+    ).write(path)
+    return path
+
+
+@pytest.fixture
+def ideal(tmp_path):
+    """Plans for a machine on which only products and traffic take time."""
+
+    def plan(run):
+        kinds = Rates(find_machine("cpu"), "fp32", 1).kernels
+        seconds = dict.fromkeys(kinds, Passes(1e-30, 1e-30))
+        seconds["product"] = Passes(1 / FLOPS, 2 / FLOPS)
+        kernels = KernelRates(precision="fp32", seconds=seconds)
+        file = examined(tmp_path / "doctor.json", run.parallel.ranks, kernels=kernels)
+        return plan_run(run, find_machine("cpu", doctor=file)).training
+
+    return plan
+
+
+@pytest.mark.parametrize("family", ["gpt2", "glm", "t5"])
+@pytest.mark.parametrize("layout", [{}, {"data": 2}, {"tensor": 2}, {"pipeline": 2}])
+def test_the_products_add_up_to_the_models_flops(ideal, family, layout):
+    run = small(family, parallel=layout)
+    flops = 8 * architecture_of_run(run).flops_per_sample
+    assert ideal(run).step_parts.compute == pytest.approx(flops / FLOPS / run.parallel.ranks)
+
+
+def test_recomputation_stops_at_the_last_thing_that_backward_needs(ideal):
+    run = small(train={"recompute": True})
+    whole = 8 * architecture_of_run(run).hardware_flops_per_sample(True) / FLOPS
+    last_products = 8 * 4 * 2 * 64 * 256 * 64 / FLOPS
+    assert ideal(run).step_seconds == pytest.approx(whole - last_products)
+    assert ideal(run.replace(model={"dropout": 0.1})).step_seconds == pytest.approx(whole)
+
+
+def test_each_zero_stage_moves_what_fsdp_moves(ideal):
+    model = architecture_of_run(small())
+    half = 4 * model.parameters / 2 / BUS  # a gather or a reduce-scatter between two ranks
+    in_layers = sum(math.prod(w.shape) for k, w in model.weights.items() if "blocks" in k)
+    expected = [2, 2, 1 + 2, 2 * (2 + in_layers / model.parameters)]  # with 2 micro-batches
+    for zero, halves in enumerate(expected):
+        parts = ideal(small(parallel={"data": 2, "zero": zero})).step_parts
+        assert parts.communication == pytest.approx(halves * half)
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+def test_tensor_parallelism_sums_four_times_in_a_layer(ideal, sequence):
+    parts = ideal(small(parallel={"tensor": 2, "sequence": sequence})).step_parts
+    states, loss = 8 * 64 * 64 * 4, 8 * 64 * 8
+    assert parts.communication == pytest.approx(((4 * 4 + 2) * states + loss) / BUS)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "own", "count"), [(4, 1, 4), (4, 1, 2), (4, 1, 400), (4, 2, 8), (3, 4, 60)]
+)
+def test_equal_stages_idle_as_in_the_megatron_paper(ranks, own, count):
+    ends = finishing_times([StageTime(1 / own, 2 / own)] * (ranks * own), ranks, count, 0)
+    assert max(ends) == pytest.approx(3 * (count + (ranks - 1) / own))
+
+
+def test_the_slowest_stage_sets_the_pace():
+    stages = [StageTime(1, 2), StageTime(2, 4)]
+    assert max(finishing_times(stages, 2, 100, 0.5)) == pytest.approx(600 + 3 + 1)
+
+
+@pytest.mark.parametrize(("ranks", "own", "count"), [(2, 2, 4), (4, 3, 10), (4, 1, 3), (3, 2, 2)])
+def test_the_order_of_turns_is_pytorchs(ranks, own, count):
+    schedule = object.__new__(ScheduleInterleaved1F1B)
+    vars(schedule).update(
+        n_local_stages=own,
+        pp_group_size=ranks,
+        _n_microbatches=count,
+        microbatches_per_round=count // max(1, count // ranks),
+        _stages=[SimpleNamespace()] * own,
+    )
+    for rank in range(ranks):
+        theirs = [
+            (action.stage_index, action.microbatch_index, action.computation_type.value != "F")
+            for action in schedule._calculate_single_rank_operations(rank)
+            if action
+        ]
+        assert turns_of(rank, ranks, ranks * own, count) == theirs
+
+
+def recipe(*overrides):
+    return load_run(find_run_file("gpt2_13b"), overrides)
+
+
+def test_the_13b_recipe_idles_and_smaller_or_interleaved_batches_help():
+    def idle(*overrides):
+        plan = plan_run(recipe(*overrides), find_machine("Z100")).training
+        return plan.step_parts.pipeline_idle / plan.step_seconds
+
+    assert idle() == pytest.approx(3 / 7, abs=0.03)
+    assert idle("train.micro_batch_size=1") < 0.32
+    assert idle("parallel.schedule=interleaved") < 0.35
+
+
+def test_the_network_counts_only_between_nodes(tmp_path):
+    def seconds(run, network):
+        link = AllReduce(ranks=8, message_bytes=1, bus_bytes_per_second=network, latency_seconds=0)
+        file = examined(tmp_path / "doctor.json", 4, "Z100", "hip", between=link)
+        return plan_run(run, find_machine("Z100", doctor=file)).training.step_seconds
+
+    one_node, two = small(parallel={"data": 4}), small(parallel={"data": 4, "tensor": 2})
+    assert seconds(one_node, 1e5) == seconds(one_node, 1e11)
+    assert seconds(two, 1e5) > 2 * seconds(two, 1e11)
+
+
+def profile_of(name, products=()):
+    return GemmProfile(
+        device_name=name,
+        torch_version="2",
+        dtype="fp16",
+        products=list(products),
+        ceiling_flops={"fp16": 5e12},
+        memory_bytes_per_second=3e11,
+    )
+
+
+def test_measurements_take_the_place_of_the_table():
+    machine = find_machine("Z100")
+    slow = GemmTiming(name="mlp.up", m=1, k=4096, n=4096, milliseconds={"a": 10.0}, winner="a")
+    listed = plan_run(recipe(), machine)
+    measured = plan_run(recipe(), replace(machine, profile=profile_of("Z100", [slow])))
+    assert measured.samples_per_second < listed.samples_per_second / 2
+    assert measured.training.peak_flops == listed.training.peak_flops == 20.48e12
+    assert measured.inference.decode_tokens_per_second < 1 / (2 * 64 * 0.01)  # `up` and `down`
+    assert "4.5 TFLOP/s, 90% of the GEMM profile's ceiling" in " ".join(measured.assumptions)
+
+
+def test_another_devices_measurements_are_left_out_or_refused(tmp_path):
+    folder = SimpleNamespace(gemm_profile=tmp_path / "profile.json", doctor=tmp_path / "none")
+    profile_of("Z100L").write(folder.gemm_profile)
+    assert find_machine("Z100L", folder).profile
+    assert "measured on Z100L" in plan_run(small(), find_machine("Z100", folder)).assumptions[-1]
+    with pytest.raises(UserError, match="measured on Z100L, not on Z100"):
+        find_machine("Z100", profile=folder.gemm_profile)
+
+
+def test_a_device_that_only_the_doctor_knows(tmp_path):
+    file = examined(tmp_path / "doctor.json", 2, "Novel 9000", "cuda")
+    plan = plan_run(small(train={"attention": "auto"}), find_machine("Novel 9000", doctor=file))
+    assert (plan.training.precision, plan.training.attention) == ("fp16", "plain")
+    assert (plan.device.memory_bytes, plan.device.per_node) == (2**34, 2)
+
+
+def test_decoding_is_no_faster_than_reading_the_weights():
+    plan = plan_run(load_run(find_run_file("glm_130b")), find_machine("A100")).inference
+    ceiling = 2000e9 / plan.memory.kinds["weights"]
+    assert ceiling / 3 < plan.decode_tokens_per_second < ceiling
+
+
+@pytest.mark.parametrize("attention", ["fused", "plain"])
+def test_the_doctor_times_every_kernel_that_a_plan_asks_for(attention):
+    import torch
+
+    from snakelm.perf.kernel_timing import measure_kernels
+
+    seconds = measure_kernels(torch.device("cpu"), "fp32", attention, 1e9).seconds
+    wanted = set(Rates(find_machine("cpu"), "fp32", 1).kernels)
+    assert set(seconds) == wanted - ({"attention"} if attention == "plain" else set())
+    assert all(passes.forward > 0 for passes in seconds.values())
