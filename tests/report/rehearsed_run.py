@@ -19,7 +19,6 @@ def rehearse(root, config=None, device="Z100", name="big", **words):
     """The real run's folder and its twin's, as WrittenRuns."""
     config = config or recipe()
     real, twin = WrittenRun(root, name), WrittenRun(root, f"{name}/rehearsal")
-    real.folder.config.unlink()
     twin.train(measured=True)
     twin.finish()
     plan = plan_run(config, find_machine(device)) if device else None

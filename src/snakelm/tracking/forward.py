@@ -10,7 +10,7 @@ from snakelm.console import warn
 from snakelm.errors import UserError
 from snakelm.tracking.address import hide_passwords, resolve_uri
 from snakelm.tracking.mirror import mirror_events
-from snakelm.tracking.rehearsed import REHEARSAL, TrackedRehearsal
+from snakelm.tracking.rehearsed import REHEARSAL, TrackedRehearsal, is_rehearsed
 from snakelm.tracking.store import Store, configure_mlflow, root_cause
 from snakelm.tracking.tracked_run import TrackedRun
 
@@ -117,4 +117,5 @@ def has_events(folder: RunFolder) -> bool:
 
 def _has_really_begun(folder: RunFolder) -> bool:
     """Data that other runs prepared must not make a run that was only rehearsed look begun."""
-    return folder.config.exists() or any(folder.events(step).exists() for step in STEPS)
+    is_set_up = folder.config.exists() and not is_rehearsed(folder)
+    return is_set_up or any(folder.events(step).exists() for step in STEPS)
