@@ -82,9 +82,9 @@ def test_recomputation_stops_at_the_last_thing_that_backward_needs(ideal):
 
 def test_each_zero_stage_moves_what_fsdp_moves(ideal):
     model = architecture_of_run(small())
-    half = 4 * model.parameters / 2 / BUS  # a gather or a reduce-scatter between two ranks
+    half = 4 * model.parameters / 2 / BUS  # a gather between two ranks. A reduction takes two
     in_layers = sum(math.prod(w.shape) for k, w in model.weights.items() if "blocks" in k)
-    expected = [2, 2, 1 + 2, 2 * (2 + in_layers / model.parameters)]  # with 2 micro-batches
+    expected = [2, 1 + 2, 1 + 2 * 2, 2 * (3 + in_layers / model.parameters)]  # with 2 micro-batches
     for zero, halves in enumerate(expected):
         parts = ideal(small(parallel={"data": 2, "zero": zero})).step_parts
         assert parts.communication == pytest.approx(halves * half)
@@ -94,7 +94,8 @@ def test_each_zero_stage_moves_what_fsdp_moves(ideal):
 def test_tensor_parallelism_sums_four_times_in_a_layer(ideal, sequence):
     parts = ideal(small(parallel={"tensor": 2, "sequence": sequence})).step_parts
     states, loss = 8 * 64 * 64 * 4, 8 * 64 * 8
-    assert parts.communication == pytest.approx(((4 * 4 + 2) * states + loss) / BUS)
+    each = 1.5 if sequence else 1  # a reduction, and then a gather too
+    assert parts.communication == pytest.approx(((4 * 4 + 2) * each * states + loss) / BUS)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def plan(
     from snakelm.config import RunFolder, load_run
     from snakelm.config.site import SITE_FILE, load_site
     from snakelm.data.store import DataStore
+    from snakelm.perf.devices import find_device
     from snakelm.perf.sizing import find_run_file
     from snakelm.plan import search as searching
     from snakelm.plan.machine import find_machine
@@ -58,18 +59,18 @@ def plan(
     # `--set a=1 b=2` leaves b=2 among the extra arguments.
     run, store = load_run(file, [*(overrides or []), *context.args]), DataStore(data_dir)
     placed = site.nodes[site.placement.runs.get(file.stem, site.placement.device_steps)]
-    if device is None:
-        device, devices_per_node = placed.device, devices_per_node or placed.count
-    if device is None:
+    if (device := device or placed.device) is None:
         raise UserError(f"name the device with --device, or in a class of nodes in {SITE_FILE}")
+    if placed.device and (known := find_device(device)) and known == find_device(placed.device):
+        devices_per_node = devices_per_node or placed.count
     folder = RunFolder(file.parent if file.name == "config.yaml" else Path("results", file.stem))
     machine = find_machine(
         device, folder, per_node=devices_per_node, profile=gemm_profile, doctor=doctor
     )
     if nodes:
-        if machine.device.per_node is None:
+        if (per_node := machine.holding(run).device.per_node) is None:
             raise UserError("on CPUs, give --devices for the ranks, or else --devices-per-node too")
-        devices = nodes * machine.device.per_node
+        devices = nodes * per_node
 
     planned = plan_run(run, machine, store)
     found = searching.search(run, machine, devices, store, top) if search else None

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,7 +29,8 @@ class Machine:
     spec: DeviceSpec | None  # None for a CPU, and for a device known only by its measurements
     profile: GemmProfile | None = None
     diagnosis: Diagnosis | None = None
-    notes: tuple[str, ...] = ()  # on measurements that were left out
+    notes: tuple[str, ...] = ()  # on measurements that were left out, and on the nodes
+    is_node_size_assumed: bool = False
 
     @property
     def is_cpu(self) -> bool:
@@ -40,6 +41,15 @@ class Machine:
         cores = psutil.cpu_count(logical=False) or 1
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
         return min(cores, allowed)
+
+    def holding(self, run: RunConfig) -> "Machine":
+        """Where nobody gave a node's size, it is taken to hold the run's tensor-parallel groups."""
+        if not self.is_node_size_assumed:
+            return self
+        size = max(self.device.per_node or 1, run.parallel.tensor, run.inference.tensor)
+        note = f"A node has {size} devices. --devices-per-node or config/site.yaml changes that."
+        device = self.device.model_copy(update={"per_node": size})
+        return replace(self, device=device, notes=(note, *self.notes), is_node_size_assumed=False)
 
     def ranks_per_node(self, ranks: int, tensor: int) -> int:
         """As a job asks for them: equal numbers of whole tensor groups, on the fewest nodes."""
@@ -126,13 +136,15 @@ def find_machine(
         memory = min(rank.device.memory_bytes for rank in diagnosis.ranks)
     elif is_cpu:
         memory = psutil.virtual_memory().total
+    per_node = per_node or _count_at_site(spec)
+    is_assumed = not (per_node or is_cpu)
     device = PlannedDevice(
         name=CPU if is_cpu else spec.name if spec else name,
         type=CPU if is_cpu else "cuda",
-        per_node=per_node or (None if is_cpu else _usual_count(spec, diagnosis)),
+        per_node=_usual_count(spec, diagnosis) if is_assumed else per_node,
         memory_bytes=memory,
     )
-    return Machine(device, spec, timings, diagnosis, tuple(notes))
+    return Machine(device, spec, timings, diagnosis, tuple(notes), is_assumed)
 
 
 def _measured_on(record: GemmProfile | Diagnosis) -> tuple[str, bool]:
@@ -144,11 +156,15 @@ def _measured_on(record: GemmProfile | Diagnosis) -> tuple[str, bool]:
     return record.ranks[0].device.name, record.ranks[0].device.type == CPU
 
 
-def _usual_count(spec: DeviceSpec | None, diagnosis: Diagnosis | None) -> int:
-    """Of devices in a node: the site's, or else the table's."""
+def _count_at_site(spec: DeviceSpec | None) -> int | None:
+    """Of these devices in a node."""
     for kind in load_site().nodes.values():
         if spec and kind.count and kind.device and find_device(kind.device) == spec:
             return kind.count
+    return None
+
+
+def _usual_count(spec: DeviceSpec | None, diagnosis: Diagnosis | None) -> int:
     if spec:
         return spec.planning.devices_per_node
     assert diagnosis is not None

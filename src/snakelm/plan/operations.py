@@ -278,8 +278,8 @@ class Operations:
         size = self.samples * length * self.config.hidden_size * self.item
         calls = _CALLS_PER_EXCHANGE if self.trains else 1
         if self.sequence:
-            for each in (summing, other):
-                each.exchange(link.gather(size, self.tensor))
+            for each, collective in ((summing, link.reduce_scatter), (other, link.gather)):
+                each.exchange(collective(size, self.tensor))
                 each.move(2 * size)  # the parts are cut along the second axis, and so are copied
         else:
             summing.exchange(link.all_reduce(size, self.tensor), calls)

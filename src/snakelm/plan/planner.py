@@ -35,7 +35,7 @@ def plan_run(
     prompt_tokens: int | None = None,
 ) -> Plan:
     """`prompt_tokens` is the longest prompt's length. Otherwise a bound on it is taken."""
-    architecture = architecture_of_run(run, store)
+    architecture, machine = architecture_of_run(run, store), machine.holding(run)
     assumptions: list[str] = []
     training = None
     if run.trains:

@@ -1,7 +1,7 @@
 """What one rank can do in a second: measured where it was, and otherwise assumed, and said so."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 
@@ -32,17 +32,22 @@ _CORE_SECONDS: dict[Kernel, Passes] = {
 class Link:
     bytes_per_second: float  # on the bus
     step_seconds: float  # the latency of an all-reduce, for each doubling of its ranks
+    is_gloo: bool = False
 
     def shared(self, users: int) -> "Link":
-        return Link(self.bytes_per_second / users, self.step_seconds)
+        return replace(self, bytes_per_second=self.bytes_per_second / users)
 
     def all_reduce(self, size: float, ranks: int) -> float:
         traffic = 2 * size * (ranks - 1) / ranks
         return self.step_seconds * math.log2(ranks) + traffic / self.bytes_per_second
 
     def gather(self, size: float, ranks: int) -> float:
-        """Or reduce-scatter. `size` is that of the whole."""
+        """`size` is that of the whole."""
         return self.all_reduce(size / 2, ranks)
+
+    def reduce_scatter(self, size: float, ranks: int) -> float:
+        """Gloo makes an all-reduce, and keeps a part."""
+        return (self.all_reduce if self.is_gloo else self.gather)(size, ranks)
 
     def send(self, size: float) -> float:
         return self.step_seconds + size / self.bytes_per_second
@@ -163,7 +168,7 @@ class Rates:
             f"{where}, an all-reduce takes {link.step_seconds * 1e6:,.0f} us for each doubling of "
             f"its ranks and moves {_bytes(link.bytes_per_second)}, {basis}."
         )
-        return link
+        return replace(link, is_gloo=self.is_cpu)
 
     def _product_flops(self) -> float:
         machine, precision, spec = self.machine, self.precision, self.machine.spec

@@ -33,7 +33,7 @@ def search(
 
     Of settings that share DP, TP, PP and schedule, only the fastest is a choice.
     """
-    architecture = architecture_of_run(run, store)
+    architecture, machine = architecture_of_run(run, store), machine.holding(run)
     if not run.trains:
         return _search_inference(run, architecture, machine, devices or run.inference.ranks, limit)
     devices = devices or run.parallel.ranks

@@ -152,7 +152,8 @@ class StepModel:
             if layout.data == 1 or not (reduces or shards > 1):
                 return own.cost
             link = self._data_link(run)
-            collective = link.gather if shards > 1 else link.all_reduce
+            reduction = link.reduce_scatter if shards > 1 else link.all_reduce
+            collective = reduction if reduces else link.gather
             seconds = groups * collective(size / groups, layout.data)
             # A pipeline reduces only after its last backward pass.
             if not (rates.is_cpu or (reduces and layout.pipeline > 1)):
