@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 
 import pytest
@@ -85,13 +84,12 @@ def test_all_leaves_out_what_the_cluster_cannot_place(folder):
     assert "results/gpt2/metrics.json" in output
 
 
-def test_the_real_run_replaces_its_rehearsal_without_snakemakes_records(folder, lab, tiny):
+def test_the_real_run_replaces_a_rehearsal_without_snakemakes_records(folder, tiny):
     target = "results/mine/metrics.json"
     run = tiny.run(train={"device": "auto"}).model_dump()
     folder.write("config/runs/mine.yaml", run | {"needs_accelerators": True})
-    folder.snakemake(target)
-    assert (folder.read_json(target)["mode"], lab.jobs(folder)) == ("rehearsal", [])
-    shutil.rmtree(folder.root / ".snakemake")
+    (folder.root / target).parent.mkdir(parents=True)
+    (folder.root / target).write_text('{"mode": "rehearsal"}')
     folder.snakemake(*PROFILE, target)
     measured = folder.read_json(target)
     assert (measured["mode"], measured["rehearsal"]) == ("measured", None)

@@ -156,17 +156,15 @@ def test_the_13b_run_is_planned_and_its_twin_runs_every_kind_of_parallelism(rehe
 def test_an_edit_refreshes_the_plan_and_only_another_kind_of_layout_the_twin(copy):
     copy.edit(FILE, "data: 6, tensor: 4, pipeline: 4", "data: 2, tensor: 2, pipeline: 2")
     assert "rule pretrain:" not in copy.snakemake(TARGET)
-    assert copy.read_json(TARGET)["plan"]["training"]["devices"] == 8
+    plan = copy.read_json(TARGET)["plan"]
+    assert (plan["training"]["devices"], plan["fits"]) == (8, False)
 
     copy.edit(FILE, "data: 2, tensor: 2, pipeline: 2, zero: 1", "data: 1")
     copy.edit(FILE, "{tensor: 4, ", "{")
-    copy.snakemake(TARGET)
-    (start,) = events(copy.root / "results/gpt2_13b/rehearsal", "start")
-    assert (start["tags"]["ranks"], copy.read_json(TARGET)["plan"]["fits"]) == (1, False)
-
     copy.edit("config/site.yaml", "device: Z100 #", "device: X9 #")
     assert "X9, which config/devices.yaml lacks" in copy.snakemake(TARGET)
-    assert copy.read_json(TARGET)["plan"] is None
+    (start,) = events(copy.root / "results/gpt2_13b/rehearsal", "start")
+    assert (start["tags"]["ranks"], copy.read_json(TARGET)["plan"]) == (1, None)
 
 
 @pytest.mark.slow

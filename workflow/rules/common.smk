@@ -112,8 +112,9 @@ def report_inputs(wildcards):
     if rehearsals.is_due(name):
         workflow.dag.forcefiles.add(str(folder.metrics))
     if rehearsals.mode(name) == "real":
-        own = [folder.trained] * runs[name].trains + [sweep_table(folder)] * bool(runs[name].sweep)
-        return [*own, folder.gemm_profile, folder.generation, *prerequisites_of("report")(wildcards)]
+        own = [folder.trained] * runs[name].trains + [folder.gemm_profile, folder.generation]
+        own += [sweep_table(folder)] * bool(runs[name].sweep)
+        return own + prerequisites_of("report")(wildcards)
     if rehearsals.mode(name) == "elsewhere" and not rehearsals.has_result(name):
         raise rehearsals.refusal(name)
     rehearsals.announce(name)
