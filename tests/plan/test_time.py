@@ -155,6 +155,16 @@ def test_the_network_counts_only_between_nodes(tmp_path):
     assert seconds(two, 1e5) > 2 * seconds(two, 1e11)
 
 
+def test_a_pass_hides_no_more_traffic_than_its_own_length(tmp_path):
+    link = AllReduce(ranks=8, message_bytes=1, bus_bytes_per_second=2e9, latency_seconds=0)
+    machine = find_machine("Z100", doctor=examined(tmp_path / "d", 4, "Z100", "hip", between=link))
+    machine.diagnosis.within_node.bus_bytes_per_second = 2e9
+    layout = ("data=48", "tensor=1", "pipeline=1", "zero=3")
+    plan = plan_run(recipe("train.micro_batch_size=1", *(f"parallel.{k}" for k in layout)), machine)
+    traffic = (2 + 2 + 4) * plan.parameters * 47 / 48 / 2e9
+    assert plan.training.step_seconds == pytest.approx(traffic, rel=0.03)
+
+
 def profile_of(name, products=()):
     return GemmProfile(
         device_name=name,

@@ -101,7 +101,7 @@ def find_machine(
 
     Without files named, those in `folder` are taken if they were measured on that device.
     """
-    spec, notes = find_device(name), []
+    spec, notes = find_device(name), list[str]()
     is_cpu = name.lower() == CPU
 
     def is_this_device(measured: str, on_cpu: bool) -> bool:

@@ -1,6 +1,7 @@
 """A run's plan: memory, time and disk together, with what they rest on."""
 
 from pathlib import Path
+from typing import Literal
 
 from snakelm.config import RunConfig
 from snakelm.data.store import DataStore
@@ -120,7 +121,8 @@ def plan_inference(
         new = max(1, min(new, positions - length))
     batch = Batch(min(prompts, settings.batch_size), length, new)
     prefill, step = generation_seconds(run, architecture, machine, rates, batch)
-    attention = "fused" if machine.has_fused_attention(precision) else "plain"
+    is_fused = machine.has_fused_attention(precision)
+    attention: Literal["fused", "plain"] = "fused" if is_fused else "plain"
     memory = inference_memory(
         run, architecture, precision, attention, machine.device.type, length, batch.prompts
     )

@@ -139,7 +139,8 @@ class Rates:
     def within_node(self) -> Link:
         spec, diagnosis = self.machine.spec, self.machine.diagnosis
         guess = Link(1e9, 3e-4) if self.is_cpu else Link(10e9, 1e-5)
-        measured, listed = diagnosis and diagnosis.within_node, spec and spec.planning.link
+        measured = diagnosis.within_node if diagnosis else None
+        listed = spec.planning.link if spec else None
         return self._link("Within a node", measured, listed, guess)
 
     @cached_property
@@ -147,7 +148,8 @@ class Rates:
         """All that one node has, which its groups of ranks share."""
         spec, diagnosis = self.machine.spec, self.machine.diagnosis
         guess = Link(1e9, 3e-4) if self.is_cpu else Link(_OF_LINK * 12.5e9, 3e-5)
-        measured, listed = diagnosis and diagnosis.between_nodes, spec and spec.planning.network
+        measured = diagnosis.between_nodes if diagnosis else None
+        listed = spec.planning.network if spec else None
         return self._link("Between nodes", measured, listed, guess)
 
     def _link(

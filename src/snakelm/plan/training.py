@@ -141,6 +141,8 @@ class StepModel:
         for each in (forward, backward):
             each.call(groups * _FSDP_PASS_CALLS)
 
+        cover = {each: each.cost.compute for each in (forward, backward)}
+
         def exchange(weights: int, beside: Pass, reduces: bool) -> Cost:
             """On an accelerator, all but one layer's traffic can hide behind the pass `beside`."""
             own, size = Pass(rates, 0), weights * (4 if reduces else item)
@@ -157,7 +159,9 @@ class StepModel:
             seconds = groups * collective(size / groups, layout.data)
             # A pipeline reduces only after its last backward pass.
             if not (rates.is_cpu or (reduces and layout.pipeline > 1)):
-                seconds = max(seconds / groups, seconds - beside.cost.compute)
+                hidden = min(seconds - seconds / groups, cover[beside])
+                cover[beside] -= hidden  # the link carries one exchange at a time
+                seconds -= hidden
             return Cost(0, own.cost.seconds + seconds)
 
         gather, reduce = partial(exchange, reduces=False), partial(exchange, reduces=True)
