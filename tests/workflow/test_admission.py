@@ -106,5 +106,20 @@ def test_a_quota_counts_what_is_there_and_all_runs_together(tmp_path):
     (tmp_path / "data").mkdir()
     with (tmp_path / "data/large").open("wb") as file:
         file.truncate(6 * 10**8)
-    with pytest.raises(UserError, match=r"leaves 0\.4 GB"):
+    with pytest.raises(UserError, match=r"leaves 400\.0 MB"):
         admit([("pretrain", "gpt2")])
+
+
+def test_only_what_a_due_step_writes_is_counted(tmp_path):
+    change(tmp_path / "config/site.yaml", quota_gb=0.2)  # the export takes 0.12 GB
+    admit([("convert", "gpt2")])
+
+
+def test_a_checkpoint_of_the_same_layout_outweighs_the_prediction(tmp_path, tiny, unbroken, capsys):
+    (tmp_path / "config/devices.yaml").write_text("Z100: {memory_gb: 0.001}")
+    change(run_file("demo"), **tiny.run(train={"steps": 40, "device": "auto"}).model_dump())
+    with pytest.raises(UserError, match=r"set nodes\.default\.device"):
+        admit([("pretrain", "demo")])
+    shutil.copytree(unbroken / "checkpoints", run_folder("demo").checkpoints)
+    admit([("pretrain", "demo")])
+    assert "but has trained like this" in capsys.readouterr().err

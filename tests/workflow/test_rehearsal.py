@@ -9,12 +9,18 @@ from tiny import events
 from working_folder import Folder, show_accelerators
 
 from snakelm.config import load_run
+from snakelm.config.paths import shipped_project
+from snakelm.config.site import load_site
 from snakelm.config.twin import twin_of
+from snakelm.data.store import DataStore
+from snakelm.errors import UserError
 from snakelm.perf.sizing import architecture_of_run, find_run_file
 from snakelm.plan.machine import find_machine
 from snakelm.plan.planner import plan_run
 from snakelm.steps.rehearsal import fit_here
-from snakelm.workflow.rehearsal import shortfall
+from snakelm.workflow.rehearsal import Rehearsals, shortfall
+from snakelm.workflow.runs import Runs, run_file, run_folder
+from snakelm.workflow.settings import record_start
 
 RECIPES = ("gpt2", "gpt2_345m", "gpt2_13b", "t5_small", "glm_130b")
 FILE, TARGET = "config/runs/gpt2_13b.yaml", "results/gpt2_13b/metrics.json"
@@ -100,6 +106,28 @@ def test_no_settings_are_guessed(tmp_path, monkeypatch, store):
     settings, advice = fit_here(shipped("gpt2"), store)
     assert settings is None
     assert "Unheard-of X9, which config/devices.yaml lacks" in advice
+
+
+def test_slices_of_a_card_are_counted(tmp_path, monkeypatch):
+    show_accelerators(tmp_path, monkeypatch, 1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
+    assert "this machine has 2" in shortfall("gpt2", shipped("gpt2"))
+
+
+def test_a_submitted_run_is_not_rehearsed_where_its_job_cannot_be_seen(tmp_path, monkeypatch):
+    shutil.copytree(shipped_project() / "config", tmp_path / "config")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "")
+    record_start(run_folder("gpt2"), "cluster")
+    run_file("t5_small").write_text(
+        run_file("t5_small").read_text().replace("data: 8", "tensor: 8")
+    )
+    runs, site = Runs(DataStore(tmp_path)), load_site()
+    rehearsals = Rehearsals(runs, site, on_cluster=False)
+    assert "started on a cluster" in str(rehearsals.refusal("gpt2"))
+    assert Rehearsals(runs, site, on_cluster=False, wanted=False).mode("gpt2") == "real"
+    with pytest.raises(UserError, match="1x1 cannot hold whole replicas"):
+        rehearsals.announce("t5_small")
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ class ProjectConfig(Section):
     cluster: ClusterConfig | None = None  # set by a Slurm profile
     # Start a run that is predicted not to fit. Snakemake's --config hands `true` over as text.
     ignore_plan: Annotated[bool, Field(strict=False)] = False
+    rehearse: Annotated[bool, Field(strict=False)] = True  # false: devices are not counted first
     tracking: TrackingConfig = TrackingConfig()
 
 

@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from snakelm.config import RunConfig, RunFolder, dump_run
+from snakelm.config.site import load_site
+from snakelm.data.store import DataStore
 from snakelm.errors import UserError
 from snakelm.files import write_text
 from snakelm.perf.mfu import Hardware, find_peak
@@ -91,7 +93,7 @@ def _full_size(run: RunConfig, plan: Plan | None) -> ModelMetrics:
         "flops_per_sample": plan.flops_per_sample if plan else None,
     }
     with suppress(UserError):  # its tokenizer may not be at hand
-        sizes = architecture_of_run(run)
+        sizes = architecture_of_run(run, DataStore(load_site().data_folder))
         names = (*counts, "flops_per_sample_causal", "flops_per_sample_6n", "tokens_per_sample")
         counts = {name: getattr(sizes, name) for name in names}
     return ModelMetrics.model_validate({"family": run.model.family, **counts})

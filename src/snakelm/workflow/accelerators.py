@@ -1,27 +1,31 @@
 """This machine's accelerators, as the vendor's tool lists them. The host may have no PyTorch."""
 
+import os
 import re
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-from snakelm.perf.smi import Tool, find_tools, parse_csv
+from snakelm.perf.smi import VISIBILITY_VARIABLES, Tool, find_tools, parse_csv
 
 _TIMEOUT_SECONDS = 20
 
 
 def count_accelerators() -> int:
-    """Those that this process may use. Without a tool, the drivers' device files are counted."""
-    tools = find_tools()
-    for tool in tools:
+    """Those that this process may use. If no tool lists them, the device files are counted."""
+    masks = [os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ]
+    entries = [
+        [entry for entry in mask.split(",") if entry.strip() not in ("", "-1")] for mask in masks
+    ]
+    if slices := sum(entry.strip().startswith("MIG-") for mask in entries for entry in mask):
+        return slices  # the tool's table lists only whole cards
+    for tool in find_tools():
         with suppress(OSError, subprocess.SubprocessError):
             if readings := tool.read(sys.maxsize):
                 return len(readings)
-    if tools:
-        return 0
     pattern = "dri/renderD*" if Path("/dev/kfd").exists() else "nvidia[0-9]*"
-    return len(list(Path("/dev").glob(pattern)))
+    return min([len(list(Path("/dev").glob(pattern))), *map(len, entries)])
 
 
 def accelerator_name() -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from snakelm.cluster.request import class_name_for
-from snakelm.config import RunConfig
+from snakelm.config import RunConfig, RunFolder
 from snakelm.config.site import SITE_FILE, SiteConfig
 from snakelm.console import say, warn
 from snakelm.errors import UserError
@@ -13,12 +13,19 @@ from snakelm.plan.machine import CPU, Machine, find_machine
 from snakelm.plan.planner import plan_run
 from snakelm.plan.schema import Plan
 from snakelm.plan.search import search
+from snakelm.train.job import flat_settings, newest_manifest
 from snakelm.workflow.accelerators import accelerator_name, count_accelerators
 from snakelm.workflow.runs import Runs, run_file, run_folder
 from snakelm.workflow.space import find_shortages, gigabytes
 
 _OVERRIDE = "To try it anyway, add --config ignore_plan=true."
-_LARGE_WRITERS = {"pretrain", "convert"}
+_MEMORY_KEYS = (
+    *(f"parallel.{key}" for key in ("data", "tensor", "pipeline", "zero", "sequence", "schedule")),
+    *(
+        f"train.{key}"
+        for key in ("global_batch_size", "micro_batch_size", "recompute", "precision")
+    ),
+)
 _MORE_DEVICES = (1, 2, 4)  # times as many, among which to look for a layout that fits
 
 
@@ -36,12 +43,12 @@ def cluster_machine(name: str, site: SiteConfig) -> Machine:
         raise UserError(f"{key} is {kind.device}, which config/devices.yaml lacks.") from None
 
 
-def local_accelerator() -> Machine:
+def local_accelerator(folder: RunFolder | None = None) -> Machine:
     if (name := accelerator_name()) is None:
         raise UserError("no tool gives one name for this machine's accelerators.")
     if find_device(name) is None:
         raise UserError(f"this machine has {name}, which config/devices.yaml lacks.")
-    return find_machine(name, per_node=count_accelerators())
+    return find_machine(name, folder, per_node=count_accelerators())
 
 
 class Admission:
@@ -65,7 +72,7 @@ class Admission:
                 self._to_store.add(name)
                 if planned := self._plan(name):
                     say(_outline(name, planned[1]))
-        writing = {name: self._runs[name] for name, own in due.items() if own & _LARGE_WRITERS}
+        writing = {name: (self._runs[name], own) for name, own in due.items()}
         for shortage in find_shortages(writing, self._runs.store, self._site):
             self._refuse(shortage)
 
@@ -81,6 +88,9 @@ class Admission:
         if not ({"pretrain", "inference"} & set(steps) and (planned := self._plan(name))):
             return
         run, (machine, plan) = self._runs[name], planned
+        if not plan.fits and "pretrain" in steps and _has_trained_so(name, run):
+            warn(f"{name} is predicted not to fit {plan.device.name}, but has trained like this.")
+            return
         if "pretrain" in steps and plan.training and not plan.training.memory.fits:
             self._refuse_devices(name, plan, run, machine)
         is_planned_for = self._on_cluster or _on_cpu(run, run.inference.ranks) == machine.is_cpu
@@ -106,7 +116,8 @@ class Admission:
                 raise UserError("it runs on the CPUs of other machines.")
             return cluster_machine(name, self._site)
         ranks = run.parallel.ranks if run.trains else run.inference.ranks
-        return find_machine(CPU, run_folder(name)) if _on_cpu(run, ranks) else local_accelerator()
+        folder = run_folder(name)
+        return find_machine(CPU, folder) if _on_cpu(run, ranks) else local_accelerator(folder)
 
     def _what_would_fit(self, run: RunConfig, machine: Machine) -> str:
         ranks = run.parallel.ranks if run.trains else run.inference.ranks
@@ -122,6 +133,9 @@ class Admission:
     def _refuse_devices(self, name: str, plan: Plan, part: RunConfig, machine: Machine) -> None:
         """`part` is the run, or its generation alone."""
         lines = [f"{name} is predicted not to fit {plan.device.name}.", *plan.problems]
+        if self._on_cluster:
+            key = f"nodes.{class_name_for('pretrain', name, self._site)}.device"
+            lines.append(f"If your devices are others, set {key} in {SITE_FILE}.")
         if not self._is_lenient:  # a search takes seconds
             lines.append(self._what_would_fit(part, machine))
         lines.append(f"`snakelm plan {run_file(name)} --device {plan.device.name}` says more.")
@@ -131,6 +145,13 @@ class Admission:
         if not self._is_lenient:
             raise UserError(f"{message}\n{_OVERRIDE}")
         warn(f"{message}\nGoing on, since ignore_plan is set.")
+
+
+def _has_trained_so(name: str, run: RunConfig) -> bool:
+    """A checkpoint from the same layout and batch outweighs a prediction."""
+    manifest, now = newest_manifest(run_folder(name)), flat_settings(run)
+    before = manifest.state.settings if manifest and manifest.state else None
+    return before is not None and all(before.get(key) == now.get(key) for key in _MEMORY_KEYS)
 
 
 def _on_cpu(run: RunConfig, ranks: int) -> bool:

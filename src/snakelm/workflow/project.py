@@ -48,7 +48,7 @@ class Project:
         self.store, self.runtime = DataStore(self.site.data_folder), Runtime(self.site)
         self.runs = Runs(self.store, resolved=not is_main)
         on_cluster = self.config.cluster is not None
-        self.rehearsals = Rehearsals(self.runs, self.site, on_cluster)
+        self.rehearsals = Rehearsals(self.runs, self.site, on_cluster, self.config.rehearse)
         self.admission = Admission(self.runs, self.site, on_cluster, self.config.ignore_plan)
         self._obstacles: dict[str, dict[str, str]] = {}
         self._forwarder: Forwarder | None = None

@@ -10,9 +10,10 @@ from snakelm import __version__
 from snakelm.cluster.request import class_name_for
 from snakelm.config import RunConfig
 from snakelm.config.load import read_table
-from snakelm.config.site import SiteConfig
+from snakelm.config.points import sweep_points
+from snakelm.config.site import SiteConfig, load_site
 from snakelm.console import say, warn
-from snakelm.data.store import check_local_inputs
+from snakelm.data.store import DataStore, check_local_inputs
 from snakelm.errors import MissingInput, UserError
 from snakelm.perf.devices import find_device
 from snakelm.perf.sizing import architecture_of_run
@@ -49,7 +50,7 @@ def shortfall(name: str, run: RunConfig) -> str | None:
 def _outgrows_the_host(run: RunConfig) -> bool:
     """Whatever its batch and layout."""
     try:
-        parameters = architecture_of_run(run).parameters
+        parameters = architecture_of_run(run, DataStore(load_site().data_folder)).parameters
     except UserError:
         return False
     each = _TRAINING_BYTES if run.trains else _GENERATING_BYTES[run.inference.quantize]
@@ -78,8 +79,9 @@ def rehearsal_settings(name: str, run: RunConfig, site: SiteConfig) -> dict[str,
 class Rehearsals:
     """Decides once for each run, and tells the user. Under a cluster profile, all runs are real."""
 
-    def __init__(self, runs: Runs, site: SiteConfig, on_cluster: bool) -> None:
+    def __init__(self, runs: Runs, site: SiteConfig, on_cluster: bool, wanted: bool = True) -> None:
         self._runs, self._site, self._on_cluster = runs, site, on_cluster
+        self._is_wanted = wanted and not on_cluster
         self._modes: dict[str, Mode] = {}
         self._notices: dict[str, str] = {}
 
@@ -98,7 +100,7 @@ class Rehearsals:
             if self._on_cluster:
                 raise UserError(f"{name} runs on this machine alone. Leave out --profile.")
             return "real"
-        reason = None if self._on_cluster else shortfall(name, self._runs.described(name))
+        reason = shortfall(name, self._runs.described(name)) if self._is_wanted else None
         if reason is None:
             return "real"
         store, jobs = self._runs.store, submitted_jobs()
@@ -133,6 +135,7 @@ class Rehearsals:
         say(f"This is a rehearsal. {self._notices[name]}")
         run = self._runs.described(name)
         try:
+            sweep_points(run)
             check_local_inputs(run)
         except MissingInput as error:
             warn(f"the real run will need more than the rehearsal does. {error}")

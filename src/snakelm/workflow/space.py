@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,19 @@ from snakelm.perf.sizing import architecture_of_run
 from snakelm.plan.disk import disk_use
 from snakelm.workflow.runs import RESULTS, run_folder
 
+_Due = tuple[RunConfig, Collection[str]]  # a run, and its steps that are yet to start
+
+# What was deleted takes no room again, unless one of these steps is due.
+_WRITERS = {
+    "checkpoints": {"pretrain"},
+    "exported model": {"pretrain", "convert"},
+    "downloaded weights": {"download_weights"},
+    "unpacked weights": {"decompress_weights"},
+    "downloaded corpus": {"download"},
+    "unpacked corpus": {"decompress"},
+    "token files": {"preprocess"},
+}
+
 
 class _Write(NamedTuple):
     size: int
@@ -22,9 +35,7 @@ class _Write(NamedTuple):
     place: Path  # the nearest folder that exists
 
 
-def find_shortages(
-    runs: Mapping[str, RunConfig], store: DataStore, site: SiteConfig
-) -> Iterator[str]:
+def find_shortages(runs: Mapping[str, _Due], store: DataStore, site: SiteConfig) -> Iterator[str]:
     """For all of `runs` together, since they write at the same time."""
     writes = _coming_writes(runs, store)
     disks: dict[int, list[_Write]] = {}
@@ -42,12 +53,14 @@ def find_shortages(
         yield from _shortage(writes, left, limit, "raise the quota")
 
 
-def _coming_writes(runs: Mapping[str, RunConfig], store: DataStore) -> list[_Write]:
+def _coming_writes(runs: Mapping[str, _Due], store: DataStore) -> list[_Write]:
     writes = {}
-    for name, run in runs.items():
+    for name, (run, steps) in runs.items():
         with suppress(UserError):  # its size waits for a download, as its plan has said
             folder = run_folder(name)
             for item in disk_use(run, architecture_of_run(run, store), folder, store).items:
+                if _WRITERS[item.name].isdisjoint(steps):
+                    continue
                 size, place = item.peak_bytes - item.present_bytes, Path(item.folder).absolute()
                 place = next(path for path in (place, *place.parents) if path.exists())
                 # Runs that share a corpus list the same item, which is written once.
@@ -58,10 +71,12 @@ def _coming_writes(runs: Mapping[str, RunConfig], store: DataStore) -> list[_Wri
 def _shortage(writes: list[_Write], room: int, limit: str, remedy: str) -> Iterator[str]:
     if (needed := sum(write.size for write in writes)) > room:
         parts = ", ".join(f"{gigabytes(write.size)} for {write.what}" for write in writes)
+        saves = any(write.what.endswith("checkpoints") for write in writes)
+        fewer = " A train.keep_checkpoints above 2 can be lowered too." * saves
         yield (
             f"{gigabytes(needed)} more would be written, but {limit}. That is {parts}.\n"
             f"It would fit with {gigabytes(needed - room)} more room: delete something, or "
-            f"{remedy}. Lowering train.keep_checkpoints, down to 2, saves a checkpoint each."
+            f"{remedy}.{fewer}"
         )
 
 
@@ -77,4 +92,4 @@ def _bytes_in(*folders: Path) -> int:
 
 
 def gigabytes(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e9:.2g} GB"
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

@@ -65,14 +65,17 @@ def holds_rehearsal(folder: RunFolder) -> bool:
 def has_begun_for_real(
     name: str, run: RunConfig, store: DataStore, jobs: Mapping[str, LiveJob]
 ) -> bool:
-    """Whether the run has a job, a checkpoint or a result."""
+    """Whether the run has a job, a checkpoint or a result.
+
+    One that was submitted counts as having a job, since this host or user may not see the queue.
+    """
     folder = run_folder(name)
-    made = [folder.trained, folder.model, folder.generation, *folder.checkpoints.glob("*")]
+    made = [folder.trained, folder.model, folder.generation, folder.events("pretrain")]
+    made += [*folder.checkpoints.glob("*"), *(point.outcome for point in point_folders(folder))]
     made += [] if holds_rehearsal(folder) else [folder.metrics]
-    # A job that prepares a shared corpus may be another run's.
-    shared = () if last_start(folder) == "cluster" else store.entries(run)
+    shared = store.entries(run)  # a job that prepares a corpus may be another run's
     has_job = any(step not in shared for step, _ in jobs_of(name, run, store, jobs))
-    return has_job or any(path.exists() for path in made)
+    return has_job or last_start(folder) == "cluster" or any(path.exists() for path in made)
 
 
 def jobs_of(
@@ -133,6 +136,8 @@ def _state_without_a_job(folder: RunFolder, step: str | None, logs: Mapping[str,
     if step is None:
         if list_checkpoints(folder.checkpoints) and not is_reported:  # as by `snakelm train`
             return "idle after pretrain" if folder.trained.exists() else "begun outside a workflow"
+        if last_start(folder) == "cluster" and not is_reported:
+            return "started on a cluster, with no job that can be seen from here"
         return "complete" if is_reported else "not begun"
     with logs[step].open("ab") as log:
         if lock_file(log) is False:
