@@ -22,6 +22,7 @@ Z100:
     fp32: {source: "half of the fp16 peak, since gfx906 packs two fp16 values", confidence: low}
   planning: &gfx906_node
     devices_per_node: 4
+    usable_share: 1 # a Z100L shows 31.98 GiB
     fused_attention: false
     memory: {gb_per_second: 784, source: "the Z100L's, which is the same chip", confidence: low}
     decoding:

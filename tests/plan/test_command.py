@@ -78,6 +78,31 @@ def test_a_search_keeps_tensor_groups_in_a_node_and_generation_on_the_devices():
     assert found["choices"][0]["settings"]["inference"]["tensor"] == 1
 
 
+def test_a_search_respects_the_sweep_and_says_when_generation_cannot_fit():
+    Path("prompts.txt").write_text(f"{'x' * 900}\n" * 9000)
+    Path("run.yaml").write_text(
+        "{model: {layers: 2, hidden_size: 1024, heads: 2}, data: {prefix: x}, "
+        "sweep: {layouts: [1x1]}, inference: {prompts_file: prompts.txt, batch_size: 9000}}"
+    )
+    found = plan("run.yaml --device Z100 --search --devices 2")["search"]
+    assert [choice["settings"]["parallel"]["data"] for choice in found["choices"]] == [2]
+    assert "inference.batch_size" in found["notes"][0]
+
+
+def test_a_stored_run_is_planned_for_its_own_nodes():
+    Path("results/big").mkdir(parents=True)
+    Path("config").mkdir()
+    Path("results/big/config.yaml").write_text(
+        "{model: {layers: 1, hidden_size: 8, heads: 1}, data: {prefix: x}}"
+    )
+    Path("config/site.yaml").write_text(
+        "nodes: {cpu: {}, default: {device: Z100}, new: {device: H200}}\n"
+        "placement: {runs: {big: new}}"
+    )
+    device = plan("results/big/config.yaml")["device"]
+    assert (device["name"], round(device["memory_bytes"] / 2**30)) == ("H200", 139)
+
+
 def test_a_search_says_why_it_found_nothing():
     assert "None of the" in text("gpt2_13b --device Z100 --search --devices 1")
     assert "No layout uses exactly 7" in text("gpt2 --device Z100 --search --devices 7")

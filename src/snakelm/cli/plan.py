@@ -40,6 +40,7 @@ def plan(
     """Predict a run's memory, speed and disk use, or search for a better layout."""
     import orjson
 
+    from snakelm.cluster.request import class_name_for
     from snakelm.config import RunFolder, load_run
     from snakelm.config.site import SITE_FILE, load_site
     from snakelm.data.store import DataStore
@@ -57,13 +58,14 @@ def plan(
         )
     file, site = find_run_file(run_name), load_site()
     # `--set a=1 b=2` leaves b=2 among the extra arguments.
-    run, store = load_run(file, [*(overrides or []), *context.args]), DataStore(data_dir)
-    placed = site.nodes[site.placement.runs.get(file.stem, site.placement.device_steps)]
+    run = load_run(file, [*(overrides or []), *context.args])
+    store = DataStore(site.data_folder if data_dir == Path("data") else data_dir)
+    folder = RunFolder(file.parent if file.name == "config.yaml" else Path("results", file.stem))
+    placed = site.nodes[class_name_for("pretrain", folder.name, site)]
     if (device := device or placed.device) is None:
         raise UserError(f"name the device with --device, or in a class of nodes in {SITE_FILE}")
     if placed.device and (known := find_device(device)) and known == find_device(placed.device):
         devices_per_node = devices_per_node or placed.count
-    folder = RunFolder(file.parent if file.name == "config.yaml" else Path("results", file.stem))
     machine = find_machine(
         device, folder, per_node=devices_per_node, profile=gemm_profile, doctor=doctor
     )

@@ -36,6 +36,7 @@ class Planning(Section):
     """What a plan takes for granted where nothing was measured. MFU never rests on it."""
 
     devices_per_node: PositiveInt = 8
+    usable_share: Annotated[float, Field(gt=0, le=1)] = 0.985  # of `memory_gb`, read as GiB
     fused_attention: bool = True
     memory: Rate | None = None  # for a device without a `bandwidth_gb_per_second`
     decoding: Rate | None = None  # of reading weights for a few rows, where that is far slower

@@ -131,7 +131,9 @@ def find_machine(
             "device, add an entry, or name what `snakelm doctor --out` measured on it: --doctor."
         )
 
-    memory = int(spec.memory_gb * 2**30) if spec and spec.memory_gb else None
+    memory = None
+    if spec and spec.memory_gb:
+        memory = int(spec.planning.usable_share * spec.memory_gb * 2**30)
     if diagnosis:
         memory = min(rank.device.memory_bytes for rank in diagnosis.ranks)
     elif is_cpu:

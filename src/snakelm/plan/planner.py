@@ -127,7 +127,8 @@ def plan_inference(
         run, architecture, precision, attention, machine.device.type, length, batch.prompts
     )
     if assumptions is not None:
-        assumptions += [*rates.assumptions, memory.allowance]
+        own = [each for each in (*rates.assumptions, memory.allowance) if each not in assumptions]
+        assumptions += ["For generation: " * run.trains + each for each in own]
     return InferencePlan(
         layout=f"TP {settings.tensor} x PP {settings.pipeline}",
         devices=settings.ranks,

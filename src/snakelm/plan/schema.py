@@ -117,6 +117,7 @@ class Search(BaseModel):
     devices: int
     tried: int  # settings that a run file accepts
     choices: list[Choice]  # the best first
+    notes: list[str] = []  # on what no choice mends
 
 
 def as_yaml(value: int | bool | str | None) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from snakelm.config import RunConfig
+from snakelm.config.points import sweep_points
 from snakelm.data.store import DataStore
+from snakelm.errors import UserError
 from snakelm.models import Architecture
 from snakelm.perf.sizing import architecture_of_run
 from snakelm.plan.machine import Machine
@@ -20,6 +22,10 @@ Settings = dict[str, dict[str, Any]]
 
 _INTERLEAVES = (2, 3, 4)  # more stages on a rank gain little, and each costs sends and memory
 _QUANTIZATIONS = (None, "int8", "int4")  # the most exact first
+_NO_ROOM_TO_GENERATE = (
+    "Generation fits these devices in no layout. Lower inference.batch_size, or the number or the "
+    "length of the prompts."
+)
 
 
 def search(
@@ -49,10 +55,11 @@ def search(
         is_wanted = len(best) < limit and kind not in best
         if is_wanted and (plan := plan_training(variant, model)).memory.fits:
             best[kind] = Choice(settings=settings, training=plan)
-    if best and (generating := _inference_within(run, architecture, machine, devices)):
-        for choice in best.values():
-            choice.settings |= generating
-    return Search(devices=devices, tried=len(options), choices=list(best.values()))
+    generating = _inference_within(run, architecture, machine, devices) if best else {}
+    for choice in best.values():
+        choice.settings |= generating or {}
+    notes = [_NO_ROOM_TO_GENERATE] * (generating is None)
+    return Search(devices=devices, tried=len(options), choices=list(best.values()), notes=notes)
 
 
 def _training_settings(run: RunConfig, machine: Machine, devices: int) -> Iterator[Settings]:
@@ -97,11 +104,11 @@ def _search_inference(
 def _inference_within(
     run: RunConfig, architecture: Architecture, machine: Machine, devices: int
 ) -> Settings | None:
-    """Other settings for generating after training, if the run's own do not fit these devices."""
+    """What must change for generating after training. None if no change makes it fit."""
     own = run.inference
     has_room = own.ranks <= devices and own.tensor <= (machine.device.per_node or devices)
     if has_room and plan_inference(run, architecture, machine).memory.fits:
-        return None
+        return {}
     firsts = [
         choice.settings
         for ranks in _divisors(devices)
@@ -122,10 +129,11 @@ def _tensor_sizes(run: RunConfig, machine: Machine, devices: int) -> list[int]:
 
 
 def _accepted(run: RunConfig, options: Iterator[Settings]) -> Iterator[tuple[Settings, RunConfig]]:
-    """The run file's own checks decide."""
+    """The run file's own checks decide, and those of its sweep."""
     for settings in options:
-        with suppress(ValidationError):
-            yield settings, run.replace(**settings)
+        with suppress(ValidationError, UserError):
+            sweep_points(variant := run.replace(**settings))
+            yield settings, variant
 
 
 def _divisors(number: int) -> list[int]:

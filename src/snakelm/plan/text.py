@@ -96,7 +96,8 @@ def describe_search(found: Search) -> str:
     if not found.tried:
         return (
             f"No layout uses exactly {found.devices} device(s): DP must divide the global batch, "
-            "TP the heads, and PP needs a layer for each stage. Try another number."
+            "TP the heads, PP needs a layer for each stage, and each layout of a sweep must hold "
+            "whole replicas. Try another number."
         )
     if not found.choices:
         return (
@@ -115,6 +116,7 @@ def describe_search(found: Search) -> str:
             f"Of {found.tried:,} settings for {found.devices} device(s), the {order}:",
             "",
             *_table([list(rows[0]), *(list(row.values()) for row in rows)]),
+            *_bullets(found.notes),
             "",
             "For the first, change these keys in the run file:",
             *pasted,
