@@ -94,6 +94,8 @@ def _parser() -> _Parser:
     add("--input", nargs="+", required=True, help="files, folders or globs; compressed or not")
     add("--output-prefix", required=True, metavar="P", help="writes P_KEY_document.bin and .idx")
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="default: text")
+    add("--encoding", metavar="NAME", help="of the input, such as gb18030; default: UTF-8")
+    add("--skip-bad-records", action="store_true", help="count and leave out, instead of stopping")
     add("--append-eod", action="store_true", help="end each document with the end token")
     add("--tokenizer-type", choices=["GPT2BPETokenizer", "HuggingFaceTokenizer"])
     add("--vocab-file", "--vocab", type=Path, metavar="FILE", help="default: GPT-2's")

@@ -1,19 +1,14 @@
-"""The `data` and `tokenizer` sections."""
+"""The `data` section."""
 
+import codecs
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    Discriminator,
-    Field,
-    PositiveInt,
-    Tag,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from snakelm.config.section import Section
+from snakelm.config.tokenizer import TokenizerConfig as TokenizerConfig
+from snakelm.config.tokenizer import TokenizerFiles as TokenizerFiles
 
 
 class PairsConfig(Section):
@@ -32,6 +27,8 @@ class DataConfig(Section):
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
     members: str | None = None  # a glob that picks files out of an archive
     text_key: str = "text"
+    encoding: str | None = None  # of the text, if it is neither UTF-8 nor UTF-16 with a BOM
+    bad_records: Literal["error", "skip"] = "error"
     credit: str | None = None
     prefix: str | None = None  # existing .bin and .idx files, without the extension
     split: str = "949,50,1"
@@ -51,6 +48,11 @@ class DataConfig(Section):
             raise ValueError("give either split or pairs.validation")
         return self
 
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        return None if encoding is None else known_encoding(encoding)
+
     @field_validator("split")
     @classmethod
     def _check_split(cls, split: str) -> str:
@@ -69,37 +71,16 @@ class DataConfig(Section):
         return self.pairs.validation if self.pairs else None
 
 
+def known_encoding(name: str) -> str:
+    """Python's own name for a text encoding, so that two spellings share their token files."""
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise ValueError(
+            f"{name!r} is not a text encoding. Examples: gb18030, shift_jis, cp1252"
+        ) from None
+
+
 def _shares(split: str) -> list[float]:
     return [*map(float, re.split("[,/]", split)), 0.0, 0.0][:3]
-
-
-class TokenizerFiles(Section):
-    """The user's own tokenizer: GPT-2-style BPE files, a tokenizer.json, or icetk's model."""
-
-    vocab: str | None = None
-    merges: str | None = None
-    file: str | None = None
-    icetk: str | None = None
-    end_token: str = "<|endoftext|>"
-
-    @model_validator(mode="after")
-    def _check_files(self) -> "TokenizerFiles":
-        kinds = sum(name is not None for name in (self.vocab, self.file, self.icetk))
-        if kinds != 1 or (self.vocab is None) != (self.merges is None):
-            raise ValueError(
-                "give either vocab and merges, file (a tokenizer.json) or icetk (ice_text.model)"
-            )
-        return self
-
-
-def _check_tokenizer_name(name: str) -> str:
-    if not re.fullmatch(r"gpt2|hf://[\w.-]+/[\w.-]+(@[\w.-]+)?", name):
-        raise ValueError(f"should be 'gpt2', hf://OWNER/REPO or keys that name files, not {name!r}")
-    return name
-
-
-TokenizerConfig = Annotated[
-    Annotated[str, AfterValidator(_check_tokenizer_name), Tag("<name>")]
-    | Annotated[TokenizerFiles, Tag("<files>")],
-    Discriminator(lambda value: "<name>" if isinstance(value, str) else "<files>"),
-]

@@ -56,7 +56,7 @@ class DataStore:
         data = run.corpus
         if data.prefix is not None:
             return Path(data.prefix).expanduser()
-        corpus = _source_settings(data), data.members, data.text_key, *_pair_settings(data)
+        corpus = _source_settings(data), data.members, data.text_key, *_optional_settings(data)
         key = _key(_corpus_name(data), corpus, _tokenizer_settings(run.tokenizer))
         return self.root / "tokens" / key / "text_document"
 
@@ -142,7 +142,7 @@ def corpus_signature(data: DataConfig | None) -> object:
     else:
         paths = sources.local_files(data.source or f"{data.prefix}.bin")
         origin = [len(paths), sum(path.stat().st_size for path in paths)]
-    return origin, data.members, data.text_key, *_pair_settings(data)
+    return origin, data.members, data.text_key, *_optional_settings(data)
 
 
 def tokenizer_signature(tokenizer: TokenizerConfig) -> object:
@@ -186,8 +186,11 @@ def _identity(source: str) -> object:
     return [stamp(path) for path in sources.local_files(source)]
 
 
-def _pair_settings(data: DataConfig) -> list[object]:
-    return [data.pairs.model_dump(exclude={"validation"}, exclude_none=True)] if data.pairs else []
+def _optional_settings(data: DataConfig) -> list[object]:
+    """Only those that are set, so that a new key leaves the names of older entries alone."""
+    pairs = data.pairs and data.pairs.model_dump(exclude={"validation"}, exclude_none=True)
+    reading = data.model_dump(include={"encoding", "bad_records"}, exclude_defaults=True)
+    return [settings for settings in (pairs, reading) if settings]
 
 
 def _tokenizer_files(tokenizer: TokenizerConfig) -> dict[str, str]:
