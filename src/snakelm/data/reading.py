@@ -1,0 +1,62 @@
+"""How a corpus is to be read, which share of it, and what became of its untidy records."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from snakelm.data.markers import CorpusFile, total_bytes
+from snakelm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Reading:
+    encoding: str | None = None  # of the files that are not Unicode
+    skip_bad_records: bool = False
+
+
+@dataclass
+class Tally:
+    """What readers left out or mended. Those of a corpus's shards add up to the whole's."""
+
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    examples: dict[str, str] = field(default_factory=dict)  # the first error for each reason
+    replaced_surrogates: int = 0
+
+    def describe(self) -> str:
+        """A line for each reason, and one for repairs. Empty if the corpus was clean."""
+        lines = [
+            f"Skipped {count:,} ({reason}), first at {self.examples.get(reason, 'some record')}"
+            for reason, count in self.dropped.most_common()
+        ]
+        if self.replaced_surrogates:
+            lines.append(f"Lone surrogates replaced by U+FFFD: {self.replaced_surrogates:,}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Portion:
+    """The records that start between two fractions of a file."""
+
+    start: Fraction = Fraction(0)
+    stop: Fraction = Fraction(1)
+
+    def of(self, size: int) -> range:
+        return range(int(self.start * size), int(self.stop * size))
+
+
+WHOLE = Portion()
+
+
+def shard_portions(
+    files: Sequence[CorpusFile], index: int, count: int
+) -> Iterator[tuple[CorpusFile, Portion]]:
+    """Shard `index` of `count` equal shares of the bytes on the disk."""
+    if not 0 <= index < count:
+        raise UserError(f"there is no shard {index} of {count}. They count from 0.")
+    sizes = [max(1, total_bytes([file])) for file in files]  # an empty file has a shard too
+    start, stop = (sum(sizes) * number // count for number in (index, index + 1))
+    for file, size in zip(files, sizes, strict=True):
+        if max(start, 0) < min(stop, size):
+            yield file, Portion(Fraction(max(start, 0), size), Fraction(min(stop, size), size))
+        start, stop = start - size, stop - size
