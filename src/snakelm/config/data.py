@@ -1,14 +1,18 @@
 """The `data` section."""
 
 import codecs
+import math
 import re
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from snakelm.config.section import Section
 from snakelm.config.tokenizer import TokenizerConfig as TokenizerConfig
 from snakelm.config.tokenizer import TokenizerFiles as TokenizerFiles
+
+MOST_SHARDS = 4096
+_LARGEST_BLEND = 32767  # as in Megatron
 
 
 class PairsConfig(Section):
@@ -21,7 +25,7 @@ class PairsConfig(Section):
     validation: Annotated[str, Field(min_length=1)] | None = None  # written as `data.source` is
 
 
-class DataConfig(Section):
+class _DataSet(Section):
     dataset: str | None = None  # an entry of config/datasets.yaml, which fills in the keys below
     source: str | None = None  # a path, glob, URL, hf://OWNER/REPO/FILE or pypi:NAME==VERSION
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
@@ -29,15 +33,47 @@ class DataConfig(Section):
     text_key: str = "text"
     encoding: str | None = None  # of the text, if it is neither UTF-8 nor UTF-16 with a BOM
     bad_records: Literal["error", "skip"] = "error"
+    shards: Annotated[int, Field(ge=1, le=MOST_SHARDS)] | None = None  # by its size, unless given
     credit: str | None = None
     prefix: str | None = None  # existing .bin and .idx files, without the extension
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        return None if encoding is None else known_encoding(encoding)
+
+
+class BlendPart(_DataSet):
+    weight: PositiveFloat  # its share of the samples, relative to the others'
+
+    @model_validator(mode="after")
+    def _check_one_origin(self) -> "BlendPart":
+        if (self.source is None) == (self.prefix is None):
+            raise ValueError("give exactly one of dataset, source and prefix")
+        return self
+
+
+class DataConfig(_DataSet):
     split: str = "949,50,1"
     pairs: PairsConfig | None = None
+    blend: Annotated[list[BlendPart], Field(min_length=1, max_length=_LARGEST_BLEND)] | None = None
 
     @model_validator(mode="after")
     def _check_one_origin(self) -> "DataConfig":
-        if (self.source is None) == (self.prefix is None):
-            raise ValueError("give exactly one of dataset, source and prefix")
+        if self.blend is None and (self.source is None) == (self.prefix is None):
+            raise ValueError("give exactly one of dataset, source and prefix, or a blend")
+        return self
+
+    @model_validator(mode="after")
+    def _check_blend(self) -> "DataConfig":
+        if self.blend is None:
+            return self
+        if self.pairs:
+            raise ValueError("pairs cannot be blended. Name all their files in one source")
+        if own := self.model_dump(include=set(_DataSet.model_fields), exclude_defaults=True):
+            raise ValueError(f"beside a blend, give {', '.join(own)} in each of its entries")
+        if math.isinf(sum(self.weights)):
+            raise ValueError("the blend's weights are too large to add up")
         return self
 
     @model_validator(mode="after")
@@ -48,11 +84,6 @@ class DataConfig(Section):
             raise ValueError("give either split or pairs.validation")
         return self
 
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, encoding: str | None) -> str | None:
-        return None if encoding is None else known_encoding(encoding)
-
     @field_validator("split")
     @classmethod
     def _check_split(cls, split: str) -> str:
@@ -60,6 +91,21 @@ class DataConfig(Section):
         if not re.fullmatch(f"{number}([,/]{number}){{0,2}}", split) or not _shares(split)[0]:
             raise ValueError(f"{split!r} should be shares for training, validation, test: 949,50,1")
         return split
+
+    @property
+    def parts(self) -> list["DataConfig"]:
+        """Each data set of a blend by itself, or else this one."""
+        if self.blend is None:
+            return [self]
+        return [
+            DataConfig(**part.model_dump(exclude={"weight"}), split=self.split)
+            for part in self.blend
+        ]
+
+    @property
+    def weights(self) -> list[float]:
+        """Of `parts`, as written."""
+        return [part.weight for part in self.blend] if self.blend else [1.0]
 
     @property
     def split_shares(self) -> list[float]:

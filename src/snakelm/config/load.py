@@ -9,6 +9,8 @@ from snakelm.config.run import SET_BY_EPOCHS, RunConfig
 from snakelm.config.section import dump_yaml, parse_yaml, read_yaml, suggest, validate
 from snakelm.errors import UserError
 
+_ORIGINS = ("dataset", "source", "prefix", "blend")
+
 
 def load_run(path: Path | str, overrides: Sequence[str] = ()) -> RunConfig:
     """Read a run file. Each override has the form `train.steps=20`."""
@@ -20,20 +22,39 @@ def load_run(path: Path | str, overrides: Sequence[str] = ()) -> RunConfig:
 
 def parse_run(values: dict[str, Any], origin: object = "run") -> RunConfig:
     """Check a run given as plain values. Errors name `origin`."""
-    data = values.get("data")
-    if isinstance(data, dict) and data.get("dataset") and not data.get("source"):
-        datasets = read_table("datasets.yaml")
-        name = str(data["dataset"])
-        if name not in datasets:
-            raise UserError(
-                f"{origin}: data.dataset: {name} is not in config/datasets.yaml. "
-                + suggest(name, datasets)
-            )
-        entry = datasets[name]
-        if isinstance(entry.get("pairs"), dict) and isinstance(data.get("pairs"), dict):
-            data = data | {"pairs": entry["pairs"] | data["pairs"]}
-        values = values | {"data": entry | data}
+    if isinstance(data := values.get("data"), dict):
+        if isinstance(blend := data.get("blend"), list):
+            parts = [_filled_part(p, f"{origin}: data.blend.{i}") for i, p in enumerate(blend)]
+            data = data | {"blend": parts}
+        values = values | {"data": _filled(data, f"{origin}: data")}
     return validate(RunConfig, values, origin)
+
+
+def _filled(data: dict[str, Any], place: str) -> dict[str, Any]:
+    """With the keys of the entry of config/datasets.yaml that it names."""
+    if not data.get("dataset") or data.get("source"):
+        return data
+    datasets, name = read_table("datasets.yaml"), str(data["dataset"])
+    if name not in datasets:
+        raise UserError(
+            f"{place}.dataset: {name} is not in config/datasets.yaml. " + suggest(name, datasets)
+        )
+    entry = datasets[name]
+    if isinstance(entry.get("pairs"), dict) and isinstance(data.get("pairs"), dict):
+        data = data | {"pairs": entry["pairs"] | data["pairs"]}
+    return entry | data
+
+
+def _filled_part(part: Any, place: str) -> Any:
+    """A blend has one split, which takes the place of a named data set's own."""
+    if not isinstance(part, dict):
+        return part
+    if "split" in part:
+        raise UserError(f"{place}.split: all of a blend is split alike. Give it as data.split.")
+    filled = {key: value for key, value in _filled(part, place).items() if key != "split"}
+    if "pairs" in filled:
+        raise UserError(f"{place}: pairs cannot be blended. Name all their files in one source.")
+    return filled
 
 
 def dump_run(run: RunConfig) -> str:
@@ -61,8 +82,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
         if not isinstance(values.get(section), dict):
             values[section] = {}
         values = values[section]
-    if sections == ["data"] and last in ("dataset", "source", "prefix"):
-        for replaced in ("dataset", "source", "prefix", "sha256", "members", "credit"):
+    if sections == ["data"] and last in _ORIGINS:
+        for replaced in (*_ORIGINS, "sha256", "members", "credit"):
             values.pop(replaced, None)
     if sections == ["train"]:
         for replaced in {"steps": ("epochs",), "epochs": SET_BY_EPOCHS}.get(last, ()):

@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SerializerFunctionWrapHandler,
     Tag,
     model_serializer,
@@ -141,6 +142,8 @@ class RunConfig(Section):
     sweep: SweepConfig | None = None
     needs_accelerators: bool = False  # where they are lacking, the workflow only rehearses it
 
+    _whole: "RunConfig | None" = PrivateAttr(None)
+
     @property
     def trains(self) -> bool:
         return self.data is not None
@@ -150,6 +153,21 @@ class RunConfig(Section):
         if self.data is None:
             raise UserError("this run has no `data` section, so there is nothing to train on")
         return self.data
+
+    @property
+    def parts(self) -> list["RunConfig"]:
+        """This run once for each data set of its blend, with only that as its `data`."""
+        if not (self.data and self.data.blend):
+            return [self] * self.trains
+        parts = [self.model_copy(update={"data": data}) for data in self.data.parts]
+        for part in parts:
+            part._whole = self
+        return parts
+
+    @property
+    def whole(self) -> "RunConfig":
+        """The run that this is one of the `parts` of, or else itself."""
+        return self._whole or self
 
     @property
     def micro_batch_size(self) -> int:
