@@ -1,17 +1,22 @@
-"""Reading YAML into strict sections, with errors that name the file and the key."""
+"""Strict sections of settings, with errors that name the file, the line and the key."""
 
-import difflib
-import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from snakelm.config.dialect import Source
+from snakelm.config.dialect import dump_yaml as dump_yaml
+from snakelm.config.dialect import parse_yaml as parse_yaml
+from snakelm.config.dialect import read_yaml as read_yaml
+from snakelm.config.mistakes import UnknownKey, describe
+from snakelm.config.mistakes import suggest as suggest
 from snakelm.errors import UserError
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+_MOST_MISTAKES = 20
 
 
 class Section(BaseModel):
@@ -21,98 +26,47 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
+    def _check_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        for key in values:
             if key not in cls.model_fields:
-                raise _UnknownKey(str(key), cls.model_fields)
-        return values
+                raise UnknownKey(str(key), cls.model_fields)
+        return {k: v for k, v in values.items() if v is not None or not cls._is_heading(k)}
 
-
-class _UnknownKey(ValueError):
-    def __init__(self, key: str, known: Iterable[str]) -> None:
-        super().__init__(f"unknown key. {suggest(key, known)}")
-        self.key = key
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else all of them."""
-    names = sorted(known)
-    near = difflib.get_close_matches(word, names, n=1)
-    return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(names)}."
+    @classmethod
+    def _is_heading(cls, key: str) -> bool:
+        """Of a section or a list, whose entries may all have been commented out."""
+        default = cls.model_fields[key].default
+        return isinstance(default, Section) or default in ([], {})
 
 
 S = TypeVar("S", bound=BaseModel)
 
 
-def validate(section: type[S], values: Any, origin: object) -> S:
-    """Build `section` from `values`, or list what is wrong with them in `origin`."""
+def validate(
+    section: type[S],
+    values: Any,
+    origin: object,
+    *,
+    file: Path | None = None,
+    under: Sequence[str] = (),
+) -> S:
+    """Build `section` from `values`, or list what is wrong with them in `origin`.
+
+    Lines are looked up in `file`, `under` these keys, or else in `origin` if that is a YAML file.
+    """
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        raise UserError("\n".join(f"{origin}: {_describe(e)}" for e in error.errors())) from None
-
-
-def _describe(problem: Any) -> str:
-    # Members of a union are tagged <like this>, and are no part of a key.
-    place = [str(part) for part in problem["loc"] if not str(part).startswith("<")]
-    cause = problem.get("ctx", {}).get("error")
-    if isinstance(cause, _UnknownKey):
-        place.append(cause.key)
-    if isinstance(cause, ValueError):
-        text = str(cause)
-    elif problem["type"] == "missing":
-        text = "this key is required"
-    elif problem["type"] == "model_type":
-        text = f"should hold keys and values, not {problem['input']!r}"
-    else:
-        text = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"
-    return f"{'.'.join(place)}: {text}" if place else text
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key {key.value} appears twice; keep one"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    pass
-
-
-# YAML 1.1 takes 1e-4 for text. People mean a number.
-for _dialect in (_Loader, _Dumper):
-    _dialect.add_implicit_resolver(
-        "tag:yaml.org,2002:float",
-        re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}$"),
-        list("-+.0123456789"),
-    )
-
-
-def parse_yaml(content: str | bytes, origin: object) -> Any:
-    try:
-        return yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: {error.problem}") from None
-    except yaml.YAMLError:
-        raise UserError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        values = parse_yaml(path.read_bytes(), path)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
-    if not isinstance(values, dict | None):
-        raise UserError(f"{path} should hold keys and values, as in `key: value`")
-    return values or {}
-
-
-def dump_yaml(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        problems = error.errors()
+    if file is None and str(origin).endswith((".yaml", ".yml")):
+        file = Path(str(origin))
+    source, lines = Source(file) if file else None, []
+    for problem in problems[:_MOST_MISTAKES]:
+        line, text = describe(problem, section, source, under)
+        place = ": ".join([f"{file}, line {line}", *under]) if line else origin
+        lines.append(f"{place}: {text}")
+    if more := problems[_MOST_MISTAKES:]:
+        lines.append(f"{origin}: and {len(more):,} more")
+    raise UserError("\n".join(lines))

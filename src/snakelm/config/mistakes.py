@@ -1,0 +1,120 @@
+"""What is wrong with a setting, in words, with the remedy."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel
+
+from snakelm.config.dialect import Source, Written
+from snakelm.typed import shown
+
+_LONGEST_KEY = 100
+
+
+class UnknownKey(ValueError):
+    def __init__(self, key: str, known: Iterable[str]) -> None:
+        self.key, self.known = key[:_LONGEST_KEY], list(known)
+        super().__init__(f"unknown key. {suggest(self.key, self.known)}")
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    names = sorted(known)
+    near = _nearest(word, names)
+    return f"Did you mean {near}?" if near else f"Choose from: {', '.join(names)}."
+
+
+def _nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lower = {name.lower(): name for name in names}
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[near[0]] if near else None
+
+
+def describe(
+    problem: Any, root: type[BaseModel], source: Source | None, under: Sequence[str]
+) -> tuple[int | None, str]:
+    """One of pydantic's errors, and its line in `source`, where `root` stands `under` some keys."""
+    # Members of a union are tagged <like this>, and are no part of a key.
+    place = [str(part) for part in problem["loc"] if not str(part).startswith(("<", "[key]"))]
+    cause, value = problem.get("ctx", {}).get("error"), problem["input"]
+    if isinstance(cause, UnknownKey):
+        place.append(cause.key)
+    is_missing = problem["type"] == "missing"
+    written = source and source.find([*under, *(place[:-1] if is_missing else place)])
+    is_single = not isinstance(value, dict | list)
+    if written and is_single and written.text is not None and repr(written.value) != repr(value):
+        written = None  # a flag has replaced what the file says
+    if isinstance(cause, UnknownKey):
+        text = f"unknown key. {_place_key(cause, root)}"
+    elif isinstance(cause, ValueError):
+        text = str(cause)
+    elif is_missing:
+        text = "this key is required"
+    else:
+        wanted = problem["msg"].removeprefix("Input ")
+        if problem["type"] == "model_type":
+            wanted = "should hold keys and values"
+        remedy = _remedy(problem["type"], value, written)
+        text = f"{wanted}, not {shown(value)}" + (f". {remedy}" if remedy else "")
+    return written.line if written else None, f"{'.'.join(place)}: {text}" if place else text
+
+
+def _place_key(unknown: UnknownKey, root: type[BaseModel]) -> str:
+    key = unknown.key
+    if re.search("[:=\N{FULLWIDTH COLON}]", key):
+        return "Write `key: value`, with a plain colon and a space after it."
+    if key != key.strip():
+        return "It has an unusual space in it. Type the line again."
+    homes: dict[str, list[str]] = {}
+    for *sections, name in _keys(root):
+        homes.setdefault(name, []).append(".".join(sections))
+    if "." in key and (last := key.rpartition(".")[2]) in homes:
+        return f"Write {last} inside {key.rpartition('.')[0]}, indented."
+    name = key if key in homes else None
+    if not name and not _nearest(key, unknown.known, 0.8):
+        name = _nearest(key, homes, 0.8)
+    if not name:
+        return suggest(key, unknown.known)
+    places = " or ".join(f"under {home}" if home else "at the top level" for home in homes[name])
+    near = _nearest(key, unknown.known, 0.8)
+    if name == key:
+        return f"It belongs {places}." + (f" Did you mean {near}?" if near else "")
+    return f"Did you mean {name}, {places}?"
+
+
+def _keys(section: type[BaseModel], above: tuple[type, ...] = ()) -> Iterator[tuple[str, ...]]:
+    for name, field in section.model_fields.items():
+        yield (name,)
+        for steps, inner in _sections(field.annotation):
+            if inner not in (*above, section):
+                yield from ((name, *steps, *keys) for keys in _keys(inner, (*above, section)))
+
+
+def _sections(kind: Any) -> Iterator[tuple[tuple[str, ...], type[BaseModel]]]:
+    if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
+        yield (), kind
+    entry = {dict: ("NAME",), list: ("N",)}.get(get_origin(kind), ())
+    for argument in get_args(kind):
+        yield from (((*entry, *steps), inner) for steps, inner in _sections(argument))
+
+
+def _remedy(kind: str, value: Any, written: Written | None) -> str | None:
+    if value is None:
+        return "Give it a value, or remove the key."
+    if kind == "string_type" and isinstance(value, dict):
+        return "Put text that holds a colon or a bracket in quotes."
+    if kind == "string_type" and not isinstance(value, list):
+        return f'Put it in quotes: "{written.text}"' if written else "Put it in quotes."
+    if kind == "list_type" and not isinstance(value, dict):
+        return "Put it in [brackets]."
+    if kind == "int_type" and isinstance(value, float) and value.is_integer() and value < 2**64:
+        return f"Write {value:.0f}."
+    if kind in ("int_type", "float_type") and isinstance(value, str):
+        return "Write it without quotes, commas, units or leading zeros."
+    if kind == "bool_type":
+        return "Write true or false."
+    if kind == "model_type" and isinstance(value, str) and ":" in value:
+        return "Put a space after each colon."
+    return None

@@ -1,0 +1,67 @@
+"""The text of a file that someone typed, whichever editor saved it."""
+
+import codecs
+import os
+from pathlib import Path
+
+from snakelm.errors import UserError
+
+SETTINGS_BYTES = 4 * 2**20
+LIST_BYTES = 256 * 2**20  # of prompts or ids
+
+_MARKS = (  # UTF-32's come first, since one of them begins with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SHOWN_CHARACTERS = 80
+
+
+def read_typed(path: Path, limit_bytes: int) -> str:
+    """The file's text, with \\n for every line end. It may be a pipe."""
+    try:
+        file = Path(os.path.expanduser(path))  # Path.expanduser raises for an unknown user
+        content = b""
+        if not (is_large := file.stat().st_size > limit_bytes):
+            with file.open("rb") as stream:
+                content = stream.read(limit_bytes + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except ValueError:
+        raise UserError(f"{str(path)!r} cannot be a file's name. Check the path.") from None
+    if is_large or len(content) > limit_bytes:
+        raise UserError(
+            f"{path} is over {limit_bytes // 2**20} MiB, the limit for a file of this kind. "
+            "Check that this is the right file."
+        )
+    return decode_typed(content, path)
+
+
+def decode_typed(content: bytes, origin: object) -> str:
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
+    start = content[:4096]
+    if encoding == "utf-8" and start.count(0) > len(start) / 4:
+        raise UserError(
+            f"{origin}, line 1: this is not UTF-8 text. It may be UTF-16 without a byte order "
+            "mark. Save it as UTF-8."
+        )
+    try:
+        return _tidy(content.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = _tidy(content[: error.start].decode(encoding, "replace")).count("\n") + 1
+        raise UserError(
+            f"{origin}, line {line}: this is not {encoding.upper()} text. Check that this is the "
+            "right file, and save it as UTF-8."
+        ) from None
+
+
+def _tidy(text: str) -> str:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n")  # `cat` leaves each file's mark
+
+
+def shown(value: object) -> str:
+    """As an error quotes it: on one line, and short."""
+    text = repr(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
