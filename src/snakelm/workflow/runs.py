@@ -146,7 +146,9 @@ class Runs:
         folder = run_folder(name)
         if not (folder.twin_of and folder.config.exists()):
             return False
-        return folder.config.read_text(encoding="utf-8") != dump_run(self[name])
+        with suppress(UserError):  # by value, since a release may add keys
+            return load_run(folder.config).model_dump() != self[name].model_dump()
+        return True
 
     def _check_resumable(self, name: str, run: RunConfig) -> None:
         """Here, since a job would find out only after its wait in the queue."""
