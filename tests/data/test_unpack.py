@@ -1,46 +1,16 @@
-import bz2
 import gzip
-import io
-import lzma
 import random
-import tarfile
-import zipfile
 
 import pytest
 import zstandard
+from corpora import COMPRESSORS, tar_of, zip_of
 
 from snakelm.data.markers import CorpusFile
 from snakelm.data.unpack import unpack
 from snakelm.errors import UserError
 
-COMPRESSORS = {
-    "xz": lzma.compress,
-    "gzip": gzip.compress,
-    "bzip2": bz2.compress,
-    "zstd": zstandard.compress,
-}
 TEXT = random.Random(0).randbytes(20_000).hex().encode()
 MEMBERS = {"c/b.txt": b"second", "README": b"other", "c/a.txt": TEXT, "c/._a.txt": b"\0litter"}
-
-
-def tar_of(members, links=()):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        for name, content in members.items():
-            header = tarfile.TarInfo(name)
-            header.size = len(content)
-            archive.addfile(header, io.BytesIO(content))
-        for name, target in links:
-            header = tarfile.TarInfo(name)
-            header.type, header.linkname = tarfile.SYMTYPE, target
-            archive.addfile(header)
-    return buffer.getvalue()
-
-
-def zip_of(members):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
 
 
 ARCHIVES = {"zip": zip_of(MEMBERS), "tar": tar_of(MEMBERS)} | {

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 
 import zstandard
 
+from snakelm.data.limits import check_expansion
 from snakelm.data.markers import CorpusFile
 from snakelm.errors import UserError
 
@@ -44,13 +45,19 @@ def damaged(name: str, detail: str) -> UserError:
 
 
 @contextmanager
-def open_content(file: CorpusFile, advance: Advance | None = None) -> Iterator[BinaryIO]:
-    """The file's bytes, decompressed if need be. `advance` is told of those read from the disk."""
+def open_content(
+    file: CorpusFile, advance: Advance | None = None, offset: int = 0
+) -> Iterator[BinaryIO]:
+    """The file's bytes, decompressed if need be. `advance` is told of those read from the disk.
+
+    Only a plain file can be opened at an `offset`.
+    """
     compression = compression_of(file)
     with file.open() as raw:
-        blocks = _reported(_blocks(raw, compression), raw, advance)
+        raw.seek(offset)
+        blocks = _watched(_blocks(raw, compression), raw, file.name, advance)
         try:
-            yield io.BufferedReader(_BlockReader(blocks), 1 << 16)
+            yield io.BufferedReader(BlockReader(blocks), 1 << 16)
         except _DAMAGE as error:
             raise damaged(file.name, f"{compression} near byte {raw.tell():,}: {error}") from None
 
@@ -72,9 +79,13 @@ def _blocks(raw: BinaryIO, compression: str | None) -> Iterator[bytes]:
     return iter(lambda: stream.read(_BLOCK_BYTES), b"")
 
 
-def _reported(blocks: Iterator[bytes], raw: BinaryIO, advance: Advance | None) -> Iterator[bytes]:
-    position = 0
+def _watched(
+    blocks: Iterator[bytes], raw: BinaryIO, name: str, advance: Advance | None
+) -> Iterator[bytes]:
+    position, unpacked = raw.tell(), 0
     for block in blocks:
+        unpacked += len(block)
+        check_expansion(name, raw.tell(), unpacked)
         if advance:
             advance(raw.tell() - position)
             position = raw.tell()
@@ -117,7 +128,7 @@ class _ZstdFrame:
         return block
 
 
-class _BlockReader(io.RawIOBase):
+class BlockReader(io.RawIOBase):
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks, self._rest = blocks, memoryview(b"")
 

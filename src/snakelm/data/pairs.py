@@ -16,9 +16,11 @@ from snakelm.data.compression import Advance
 from snakelm.data.corpus import Summary, in_batches
 from snakelm.data.documents import read_documents
 from snakelm.data.encoders import choose_encoder
+from snakelm.data.fields import Fields
 from snakelm.data.indexed import TokenFile, write_tokens
 from snakelm.data.markers import CorpusFile, total_bytes
 from snakelm.data.progress import byte_progress
+from snakelm.data.reading import Reading, Tally
 from snakelm.data.records import read_records
 from snakelm.data.sentences import split_paragraphs, split_sentences
 from snakelm.data.tokenizer import AnyTokenizer
@@ -33,17 +35,21 @@ def held_out_prefix(prefix: Path) -> Path:
 
 
 def tokenize_pairs(
-    files: Sequence[CorpusFile], tokenizer: AnyTokenizer, prefix: Path, data: DataConfig
+    files: Sequence[CorpusFile],
+    tokenizer: AnyTokenizer,
+    prefix: Path,
+    data: DataConfig,
+    tally: Tally | None = None,
 ) -> Summary:
     """The summary counts each pair as a document. One with an empty side is left out."""
     assert data.pairs is not None
     started, task = time.perf_counter(), data.pairs.prefix
     encoder, _ = choose_encoder(tokenizer)
-    input_bytes, seen = total_bytes(files), 0
+    input_bytes, seen, faults = total_bytes(files), 0, tally or Tally()
 
     def sides(advance: Advance) -> Iterator[str]:
         nonlocal seen
-        for source, target in (pair for file in files for pair in _read(file, data, advance)):
+        for source, target in (p for file in files for p in _read(file, data, advance, faults)):
             seen += 1
             if source.strip() and target.strip():
                 yield from (task + source, target)
@@ -57,35 +63,41 @@ def tokenize_pairs(
             kept = lengths.reshape(-1, 2).all(1).repeat(2)  # a tokenizer may drop a whole text
             writer.add_many(ids[kept.repeat(lengths)], lengths[kept])
         if not writer.documents:
-            raise _no_pairs(files, data)
+            raise _no_pairs(files, data, faults)
     pairs, seconds = writer.documents // 2, time.perf_counter() - started
     say(
         f"Wrote {writer.tokens:,} tokens of {pairs:,} pairs to {prefix}.bin in {seconds:.1f} s"
         + (f"; left out {seen - pairs:,} with an empty side" if seen > pairs else "")
     )
+    if notes := faults.describe():
+        say(notes)
     return Summary(encoder.name, pairs, seen - pairs, writer.tokens, input_bytes, seconds)
 
 
-def _read(file: CorpusFile, data: DataConfig, advance: Advance) -> Iterator[Sequence[str]]:
+def _read(
+    file: CorpusFile, data: DataConfig, advance: Advance, tally: Tally
+) -> Iterator[Sequence[str]]:
     assert data.pairs is not None
+    reading = Reading(data.encoding, data.bad_records == "skip")
     if (lead := data.pairs.lead_sentences) is None:
         keys = {
             f"data.pairs.{key}": getattr(data.pairs, key) for key in ("source_key", "target_key")
         }
-        yield from read_records(file, keys, advance)
+        yield from read_records(file, Fields(keys, reading, tally, null_is_empty=True), advance)
         return
-    for document in read_documents(file, data.text_key, advance):
+    for document in read_documents(file, data.text_key, advance, reading, tally):
         for sentences in map(split_sentences, split_paragraphs(document)):
             if len(sentences) >= lead + _FEWEST_SOURCE_SENTENCES:
                 yield "".join(sentences[lead:]), "".join(sentences[:lead]).rstrip()
 
 
-def _no_pairs(files: Sequence[CorpusFile], data: DataConfig) -> UserError:
+def _no_pairs(files: Sequence[CorpusFile], data: DataConfig, tally: Tally) -> UserError:
     others = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
     lack = "no record has text on both sides"
     if data.pairs and (lead := data.pairs.lead_sentences):
         lack = f"no paragraph has {lead + _FEWEST_SOURCE_SENTENCES} sentences"
-    return UserError(f"there are no pairs in {files[0].name}{others}: {lack}. Check data.pairs.")
+    problem = f"there are no pairs in {files[0].name}{others}: {lack}. Check data.pairs."
+    return UserError(f"{problem}\n{tally.describe()}".rstrip())
 
 
 class PairOrder:

@@ -1,7 +1,8 @@
 """How a corpus is to be read, which share of it, and what became of its untidy records."""
 
+import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -43,6 +44,11 @@ class Portion:
 
     def of(self, size: int) -> range:
         return range(int(self.start * size), int(self.stop * size))
+
+    def offsets(self, measure: Callable[[], int]) -> tuple[int, int]:
+        """Where it starts and stops. Measuring may take a pass, which the whole file is spared."""
+        span = range(sys.maxsize) if self == WHOLE else self.of(measure())
+        return span.start, sys.maxsize if self.stop == 1 else span.stop
 
 
 WHOLE = Portion()

@@ -1,85 +1,54 @@
-"""Chosen text columns of a file of records: JSONL or Parquet, known by its content."""
+"""The chosen texts of each record in a corpus file, whatever its format."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-import orjson
-
-from snakelm.data.compression import Advance, damaged, head, open_content
-from snakelm.data.documents import numbered_lines, parse_unusual_line
+from snakelm.data import limits
+from snakelm.data.charsets import Text
+from snakelm.data.compression import Advance
+from snakelm.data.delimited import delimited_rows
+from snakelm.data.fields import Fields, Texts
+from snakelm.data.formats import DELIMITERS, format_of
+from snakelm.data.json_records import json_array, json_lines
 from snakelm.data.markers import CorpusFile
-from snakelm.data.tokenizer import replace_surrogates
+from snakelm.data.reading import WHOLE, Portion
 from snakelm.errors import UserError
 
-_PARQUET_ROWS = 256  # read at a time
 
-# Each column's name, by the setting that chose it.
-Columns = dict[str, str]
+def read_records(
+    file: CorpusFile, fields: Fields, advance: Advance, portion: Portion = WHOLE
+) -> Iterator[Texts]:
+    """Each record's texts, in the order of `fields`. A text file is one record of one text."""
+    text = Text(file, fields.reading.encoding)
+    kind = format_of(text, fields.names)
+    if kind in ("Parquet", "Arrow"):
+        from snakelm.data.columnar import arrow_rows, parquet_rows  # pyarrow is slow to import
 
-
-def read_records(file: CorpusFile, columns: Columns, advance: Advance) -> Iterator[Sequence[str]]:
-    """Each record's texts, in the order of `columns`. A null is an empty text."""
-    start = head(file, 4096)
-    if start.startswith(b"PAR1"):
-        return _parquet_records(file, columns, advance)
-    if start.removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"{", b""):
-        return _json_records(file, columns, advance)
-    raise UserError(
-        f"{file.name} is neither Parquet nor JSONL in UTF-8. Convert it, or leave it out. "
-        "To make pairs from plain documents, set data.pairs.lead_sentences."
-    )
+        return (parquet_rows if kind == "Parquet" else arrow_rows)(file, fields, portion, advance)
+    if kind in DELIMITERS:
+        return delimited_rows(text, fields, portion, advance, DELIMITERS[kind])
+    reader = {"JSONL": json_lines, "JSON": json_array, "text": _whole_text}[kind]
+    return reader(text, fields, portion, advance)
 
 
-def _json_records(file: CorpusFile, columns: Columns, advance: Advance) -> Iterator[Sequence[str]]:
-    with open_content(file, advance) as content:
-        for number, line in numbered_lines(content, file.name):
-            try:
-                record, is_clean = orjson.loads(line), True
-            except orjson.JSONDecodeError:
-                if not line.removeprefix(codecs.BOM_UTF8).strip():
-                    continue
-                record, is_clean = None, False
-            if not isinstance(record, dict):
-                record = parse_unusual_line(line, file.name, number)
-            place = f"{file.name}, line {number}"
-            _require_columns(place, columns, list(record))
-            texts = [_as_text(record[name], name, place) for name in columns.values()]
-            yield texts if is_clean else [replace_surrogates(text) for text in texts]
-
-
-def _parquet_records(
-    file: CorpusFile, columns: Columns, advance: Advance
-) -> Iterator[Sequence[str]]:
-    import pyarrow
-    import pyarrow.parquet
-
-    names, size, row, reported = list(columns.values()), file.path.stat().st_size, 0, 0
-    try:
-        with pyarrow.parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as table:
-            _require_columns(file.name, columns, table.schema_arrow.names)
-            for batch in table.iter_batches(_PARQUET_ROWS, columns=list(dict.fromkeys(names))):
-                for record in batch.to_pylist():
-                    row += 1
-                    yield [_as_text(record[n], n, f"{file.name}, row {row}") for n in names]
-                read = size * row // table.metadata.num_rows
-                advance(read - reported)
-                reported = read
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise damaged(file.name, str(error).strip().rstrip(".")) from None
-
-
-def _require_columns(place: str, columns: Columns, present: list[str]) -> None:
-    for setting, name in columns.items():
-        if name not in present:
-            raise UserError(
-                f"{place}: no column {name!r} among {present[:20]}. Name one with {setting}."
-            )
-
-
-def _as_text(value: object, column: str, place: str) -> str:
-    if not isinstance(value, str | None):
+def _whole_text(text: Text, fields: Fields, portion: Portion, advance: Advance) -> Iterator[Texts]:
+    if len(fields.names) > 1 and text.start().strip():
         raise UserError(
-            f"{place}: {column!r} should be a string, not {repr(value)[:40]}. "
-            "Mend the record, or name another column."
+            f"{text.name} is neither Parquet nor JSONL, nor any other table. Convert it, or leave "
+            "it out. To make pairs from plain documents, set data.pairs.lead_sentences."
         )
-    return value or ""
+    if portion.start or len(fields.names) > 1:
+        return
+    data = bytearray()
+    with text.open(advance) as content:
+        while block := content.read(1 << 20):
+            data += block
+            if len(data) > limits.RECORD_BYTES:
+                raise limits.too_long(text.name)
+    if data.startswith(codecs.BOM_UTF8):
+        del data[: len(codecs.BOM_UTF8)]
+    try:
+        yield fields.mended((data.decode("utf-8", "surrogatepass").replace("\r\n", "\n"),))
+    except UnicodeDecodeError as error:
+        line = 1 + data.count(b"\n", 0, error.start)
+        fields.reject(f"{text.name}, line {line}", fields.undecodable())

@@ -2,16 +2,17 @@
 
 import lzma
 import re
-import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from snakelm.console import warn
+from snakelm.data import limits
 from snakelm.data.compression import Advance, compression_of, damaged, head, open_content
 from snakelm.data.markers import CorpusFile, total_bytes
 from snakelm.data.parts import join_parts
@@ -21,6 +22,9 @@ from snakelm.errors import UserError
 from snakelm.files import atomic_folder
 
 _Members = Iterator[tuple[str, IO[bytes]]]
+
+# What `datasets` and Spark write beside their tables.
+_BOOKKEEPING = re.compile(r"(.*[/:])?((dataset_info|dataset_dict|state)\.json|_SUCCESS)")
 
 
 def archive_kind(file: CorpusFile) -> str | None:
@@ -52,9 +56,9 @@ def unpack(
     ):
         output = _Output(scratch, folder)
         for file, kind in zip(files, kinds, strict=True):
+            output.begin(file)
             if kind:
-                found = output.add_members(file, _READERS[kind](file, selection, advance))
-                corpus += sorted(found, key=lambda member: member.name)
+                corpus += _unpack_archive(file, kind, selection, output, advance)
             elif compression_of(file) and not archives_only:
                 with open_content(file, advance) as content:
                     corpus.append(output.add(file.name, content))
@@ -63,6 +67,41 @@ def unpack(
                 advance(total_bytes([file]))
         if any(kinds) and not selection.matched:
             raise selection.nothing_in(next(f for f, k in zip(files, kinds, strict=True) if k))
+    if any(file.name.endswith((".arrow", ".parquet")) for file in corpus):
+        return [file for file in corpus if not _BOOKKEEPING.fullmatch(file.name)]
+    return corpus
+
+
+def _unpack_archive(
+    archive: CorpusFile,
+    kind: str,
+    selection: "_Selection",
+    output: "_Output",
+    advance: Advance,
+    depth: int = 1,
+) -> list[CorpusFile]:
+    """Its members as plain files. All of an archive within it is taken."""
+    if depth > limits.ARCHIVE_DEPTH:
+        raise UserError(
+            f"{archive.name}: archives may lie {limits.ARCHIVE_DEPTH} deep at most. Unpack the "
+            "outer ones yourself."
+        )
+    found, corpus = output.add_members(archive, _READERS[kind](archive, selection, advance)), []
+    for member in sorted(found, key=lambda member: member.name):
+        packed = output.in_scratch(member)
+        inner = archive_kind(packed)
+        # A .docx or .epub file is a zip too, and its parts must not pass for text.
+        if inner == "tar" or (inner and member.name.lower().endswith(".zip")):
+            corpus += _unpack_archive(
+                packed, inner, _Selection(None), output, lambda _: None, depth + 1
+            )
+        elif compression_of(packed):
+            with open_content(packed) as content:
+                corpus.append(output.add(member.name, content))
+        else:
+            corpus.append(member)
+            continue
+        packed.path.unlink()
     return corpus
 
 
@@ -75,7 +114,9 @@ def extract(archives: Sequence[CorpusFile], folder: Path) -> list[CorpusFile]:
     ):
         for archive in archives:
             members = _READERS[archive_kind(archive) or "tar"](archive, selection, advance)
-            found += _NamedOutput(scratch, folder).add_members(archive, members)
+            output = _NamedOutput(scratch, folder)
+            output.begin(archive)
+            found += output.add_members(archive, members)
         if not found:
             raise UserError(f"{archives[0].name} holds no files. Check that it is the right one.")
     return found
@@ -114,12 +155,23 @@ class _Output:
 
     def __init__(self, scratch: Path, folder: Path) -> None:
         self._scratch, self._folder, self._count = scratch, folder, 0
+        self._origin, self._packed_bytes, self._written_bytes = "", 0, 0
+
+    def begin(self, origin: CorpusFile) -> None:
+        """All that is added from now on came out of `origin`, through however many layers."""
+        self._origin, self._packed_bytes = origin.name, total_bytes([origin])
+        self._written_bytes = 0
+
+    def in_scratch(self, file: CorpusFile) -> CorpusFile:
+        return replace(file, path=self._scratch / file.path.relative_to(self._folder))
 
     def add(self, name: str, content: IO[bytes], member: str = "") -> CorpusFile:
         place = self._place(name, member)
         (self._scratch / place).parent.mkdir(parents=True, exist_ok=True)
         with (self._scratch / place).open("wb") as target:
-            shutil.copyfileobj(content, target, 1 << 20)
+            while block := content.read(1 << 20):
+                self._written_bytes += target.write(block)
+                limits.check_expansion(self._origin, self._packed_bytes, self._written_bytes)
         return CorpusFile(self._folder / place, name)
 
     def _place(self, name: str, member: str) -> str:
@@ -140,6 +192,8 @@ class _Output:
             zlib.error,
             lzma.LZMAError,
             EOFError,
+            NotImplementedError,  # how zipfile takes a damaged version number
+            UnicodeDecodeError,
         ) as error:
             raise damaged(archive.name, f"{str(error) or 'the data ends'}, {place}") from None
         return found
@@ -161,6 +215,9 @@ def _zip_members(file: CorpusFile, selection: _Selection, advance: Advance) -> _
         for member in archive.infolist():
             is_link = member.external_attr >> 28 == 0o12
             if not member.is_dir() and selection.takes(file, member.filename, not is_link):
+                limits.check_expansion(file.name, total_bytes([file]), member.file_size)
+                if member.header_offset < 0:
+                    raise zipfile.BadZipFile("a member starts before the file")
                 try:
                     content = archive.open(member)
                 except RuntimeError:
@@ -182,6 +239,7 @@ def _tar_members(file: CorpusFile, selection: _Selection, advance: Advance) -> _
         for member in archive:
             if member.isdir() or not selection.takes(file, member.name, member.isreg()):
                 continue
+            limits.check_expansion(file.name, total_bytes([file]), member.size)
             if stream := archive.extractfile(member):
                 yield member.name, stream
 
