@@ -6,6 +6,7 @@ from report.written_run import GPT2_FLOPS, RUN, TAGS
 
 from snakelm.config import parse_run
 from snakelm.config.points import sweep_points
+from snakelm.data.summary import DataSummary
 from snakelm.report.sweep import PointOutcome, point_settings
 from snakelm.tracking.events import encode_event
 
@@ -52,7 +53,27 @@ def write_full_run(run, text="The Congress", steps=20):
     run.profile(fp16=1.5e13, fp32=8e12)
     run.generate(text, text)
     _write_sweep(run, text)
+    write_corpora(run, text)
     run.report(SWEPT)
+
+
+def write_corpora(run, text, foreign=False):
+    """With `foreign`, blended with token files that were made elsewhere."""
+    lengths = {"shortest": 20, "median": 180, "mean": 200.0, "p95": 480, "longest": 900}
+    own = {
+        "name": text,
+        "weight": 0.75 if foreign else 1.0,
+        "documents": 100,
+        "tokens": 20_000,
+        "bytes_per_token": 4.5,
+        "lengths": lengths | {"histogram": [0, 0, 0, 0, 3, 0, 20, 45, 30, 2]},
+        "dropped": {"empty": 2, text: 7},
+        "replaced_surrogates": 1,
+        "epochs": 3.25,
+    }
+    other = own | dict.fromkeys(("bytes_per_token", "dropped", "replaced_surrogates"))
+    other |= {"name": "p", "weight": 0.25, "documents": 10, "tokens": 4000, "epochs": 6.5}
+    DataSummary(corpora=[own, other] if foreign else [own]).write(DataSummary.path(run.folder))
 
 
 def _write_sweep(run, text):

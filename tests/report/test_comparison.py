@@ -60,7 +60,7 @@ def add(results, name, content):
 
 
 def rows(path):
-    return {row["run"]: row for row in pq.read_table(path).to_pylist()}
+    return {row["run"]: row for row in pq.read_table(path).to_pylist(maps_as_pydicts="strict")}
 
 
 def test_published_mfus_are_by_the_exact_count(results):

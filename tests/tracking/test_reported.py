@@ -14,6 +14,10 @@ def test_the_reports_figures_arrive_and_go_when_they_no_longer_hold(stored, run)
     assert data.metrics["step_parts.data"] == pytest.approx(0.05)
     assert data.metrics["memory.share"] == 0.25
     assert data.metrics["sweep.1x4-b8.scaling_efficiency"] == pytest.approx(0.9)
+    assert (data.metrics["data.tokens"], data.metrics["data.epochs"]) == (20_000, 3.25)
+    assert data.metrics["data.bytes_per_token"] == 4.5
+    assert (data.metrics["data.dropped_documents"], data.metrics["data.dropped.empty"]) == (9, 2)
+    assert (data.metrics["data.lengths.p95"], data.tags["corpus.1"]) == (480, "The Congress")
     assert "slow_loader" in data.tags["findings"]
     assert "Rank 2" in data.tags["finding.slow_rank"]
     assert "20.8%" in data.tags["answer.band"]

@@ -22,11 +22,11 @@ class UnknownKey(ValueError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
     names = sorted(known)
-    near = _nearest(word, names)
+    near = nearest(word, names)
     return f"Did you mean {near}?" if near else f"Choose from: {', '.join(names)}."
 
 
-def _nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+def nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_lower = {name.lower(): name for name in names}
     near = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
     return by_lower[near[0]] if near else None
@@ -73,12 +73,12 @@ def _place_key(unknown: UnknownKey, root: type[BaseModel]) -> str:
     if "." in key and (last := key.rpartition(".")[2]) in homes:
         return f"Write {last} inside {key.rpartition('.')[0]}, indented."
     name = key if key in homes else None
-    if not name and not _nearest(key, unknown.known, 0.8):
-        name = _nearest(key, homes, 0.8)
+    if not name and not nearest(key, unknown.known, 0.8):
+        name = nearest(key, homes, 0.8)
     if not name:
         return suggest(key, unknown.known)
     places = " or ".join(f"under {home}" if home else "at the top level" for home in homes[name])
-    near = _nearest(key, unknown.known, 0.8)
+    near = nearest(key, unknown.known, 0.8)
     if name == key:
         return f"It belongs {places}." + (f" Did you mean {near}?" if near else "")
     return f"Did you mean {name}, {places}?"

@@ -1,7 +1,8 @@
 """config/config.yaml: the settings of a working folder, as opposed to those of one run."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -29,6 +30,14 @@ class ProjectConfig(Section):
     tracking: TrackingConfig = TrackingConfig()
 
 
-def load_project() -> ProjectConfig:
+def load_project(overrides: Mapping[str, Any] | None = None) -> ProjectConfig:
+    """`overrides` are what Snakemake has from `--config` and `--configfile`."""
     values = read_yaml(PROJECT_FILE) if PROJECT_FILE.exists() else {}
-    return validate(ProjectConfig, values, PROJECT_FILE)
+    if not overrides:
+        return validate(ProjectConfig, values, PROJECT_FILE)
+    merged = dict(values)
+    for key, value in overrides.items():
+        is_section = isinstance(value, dict) and isinstance(values.get(key), dict)
+        merged[key] = values[key] | value if is_section else value
+    validate(ProjectConfig, {k: v for k, v in values.items() if k not in overrides}, PROJECT_FILE)
+    return validate(ProjectConfig, merged, f"{PROJECT_FILE} or --config")

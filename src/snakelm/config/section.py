@@ -1,6 +1,5 @@
 """Strict sections of settings, with errors that name the file, the line and the key."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -49,24 +48,24 @@ def validate(
     values: Any,
     origin: object,
     *,
-    file: Path | None = None,
-    under: Sequence[str] = (),
+    entry: str | None = None,
 ) -> S:
     """Build `section` from `values`, or list what is wrong with them in `origin`.
 
-    Lines are looked up in `file`, `under` these keys, or else in `origin` if that is a YAML file.
+    `entry` is their key, if `origin` is a table of such sections.
     """
     try:
         return section.model_validate(values)
     except ValidationError as error:
         problems = error.errors()
-    if file is None and str(origin).endswith((".yaml", ".yml")):
-        file = Path(str(origin))
-    source, lines = Source(file) if file else None, []
+    source = Source(Path(str(origin))) if str(origin).endswith((".yaml", ".yml")) else None
+    lines = []
     for problem in problems[:_MOST_MISTAKES]:
-        line, text = describe(problem, section, source, under)
-        place = ": ".join([f"{file}, line {line}", *under]) if line else origin
-        lines.append(f"{place}: {text}")
+        line, text = describe(problem, section, source, () if entry is None else (entry,))
+        if entry is None:
+            lines.append(f"{origin}, line {line}: {text}" if line else f"{origin}: {text}")
+        else:
+            lines.append(f"{origin}: {entry}: {text}" + (f" (line {line})" if line else ""))
     if more := problems[_MOST_MISTAKES:]:
         lines.append(f"{origin}: and {len(more):,} more")
     raise UserError("\n".join(lines))

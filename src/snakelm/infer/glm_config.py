@@ -1,36 +1,55 @@
 """FasterTransformer's `glm_config.ini`, read as inference settings."""
 
-import configparser
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from snakelm.config import InferenceConfig, ModelConfig
+from snakelm.config.mistakes import nearest
 from snakelm.config.section import validate
 from snakelm.errors import UserError
-from snakelm.infer.id_files import read_lines
+from snakelm.infer.ini import Ini
 from snakelm.models.prompting import Prompting
+from snakelm.typed import shown
 
 N = TypeVar("N", int, float)
 
 _INSTANCE, _REQUEST = "ft_instance_hyperparameter", "request"
 _GPT2_END_ID = 50256  # which the shipped file has for GLM too
+_SETTINGS: dict[
+    str, tuple[str, str, Any]
+] = {  # those that are taken as they are: the section, the key and its type
+    "tensor": (_INSTANCE, "tensor_para_size", int),
+    "pipeline": (_INSTANCE, "pipeline_para_size", int),
+    "batch_size": (_REQUEST, "request_batch_size", int),
+    "max_new_tokens": (_REQUEST, "request_output_len", int),
+    "beams": (_INSTANCE, "beam_width", int),
+    "top_k": (_INSTANCE, "top_k", int),
+    "temperature": (_INSTANCE, "temperature", float),
+    "repetition_penalty": (_INSTANCE, "repetition_penalty", float),
+    "length_penalty": (_INSTANCE, "len_penalty", float),
+}
+_OTHER_KEYS = (  # of the instance, read or not
+    *("model_name", "model_dir", "top_p", "is_half", "beam_search_diversity_rate"),
+    *("max_batch_size", "max_seq_len", "enable_custom_all_reduce"),
+)
+_MODEL_KEYS = (
+    *("head_num", "size_per_head", "decoder_layers", "vocab_size", "end_id"),
+    *("start_id", "rotary_embedding", "inter_size"),
+)
 
 
 class GlmConfig:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._ini = configparser.ConfigParser(interpolation=None, strict=False)
-        # A comment may follow a value with no space between, which configparser does not allow.
-        lines = (line.split(";")[0].split("#")[0].strip() for line in read_lines(path))
-        try:
-            self._ini.read_file(lines, str(path))
-        except configparser.Error as error:
-            raise UserError(f"{path} is not an INI file. {error.message}") from None
-        if _INSTANCE not in self._ini:
-            raise UserError(f"{path} has no [{_INSTANCE}]. Give a glm_config.ini.")
-        self._model = self._ini.get(_INSTANCE, "model_name", fallback="")
+        self._ini = Ini(path)
+        if _INSTANCE not in self._ini.sections:
+            near = nearest(_INSTANCE, self._ini.sections, 0.8)
+            remedy = f"Check the spelling of [{near}]." if near else "Give a glm_config.ini."
+            raise UserError(f"{path} has no [{_INSTANCE}]. {remedy}")
+        self._model = self._text(_INSTANCE, "model_name")
 
     @property
     def heads(self) -> int | None:
@@ -38,39 +57,38 @@ class GlmConfig:
 
     @property
     def model_folder(self) -> Path | None:
-        if not (name := self._ini.get(_INSTANCE, "model_dir", fallback="")):
+        if not (name := self._text(_INSTANCE, "model_dir")):
             return None
         shards = Path(name, f"{self._number(_INSTANCE, 'tensor_para_size', int)}-gpu")
-        return shards if shards.is_dir() else Path(name)
+        return shards if os.path.isdir(shards) else Path(name)
 
     def fill_in(self, settings: InferenceConfig, prompting: Prompting) -> InferenceConfig:
         """`settings`, with this file's values for the keys that were not set."""
-        beams = self._number(_INSTANCE, "beam_width", int)
         top_k, top_p = self._number(_INSTANCE, "top_k", int), self._top_p
         half = self._number(_INSTANCE, "is_half", int)
-        values: dict[str, Any] = {
-            "tensor": self._number(_INSTANCE, "tensor_para_size", int),
-            "pipeline": self._number(_INSTANCE, "pipeline_para_size", int),
+        values: dict[str, Any] = {name: self._number(*at) for name, at in _SETTINGS.items()}
+        values |= {
             "dtype": None if half is None else "fp16" if half else "fp32",
-            "batch_size": self._number(_REQUEST, "request_batch_size", int),
-            "max_new_tokens": self._number(_REQUEST, "request_output_len", int),
-            "beams": beams,
             # Both at 0 ask for beam search, and one beam is a greedy search.
             "greedy": top_k == top_p == 0 and not {"top_k", "top_p"} & settings.model_fields_set,
-            "top_k": top_k,
             "top_p": min(top_p, 1.0) if top_p else None,
-            "temperature": self._number(_INSTANCE, "temperature", float),
-            "repetition_penalty": self._number(_INSTANCE, "repetition_penalty", float),
-            "length_penalty": self._number(_INSTANCE, "len_penalty", float),
             "end_id": None if self._has_wrong_end(prompting) else self._end_id,
         }
         stated = {key: value for key, value in values.items() if value is not None}
-        return validate(
-            InferenceConfig, stated | settings.model_dump(exclude_unset=True), self.path
-        )
+        chosen = settings.model_dump(exclude_unset=True)
+        places = {name: at[:2] for name, at in _SETTINGS.items()}
+        places |= {"top_p": (_INSTANCE, "top_p"), "end_id": (self._model, "end_id")}
+        for name, (section, key) in places.items():
+            if name in stated and name not in chosen and (entry := self._ini.get(section, key)):
+                try:
+                    validate(InferenceConfig, {name: stated[name]}, self.path)
+                except UserError as error:
+                    raise UserError(f"{error}. Change {key}, on line {entry.line}.") from None
+        return validate(InferenceConfig, stated | chosen, self.path)
 
     def warnings(self, model: ModelConfig, prompting: Prompting) -> Iterator[str]:
         """Where the file is not taken at its word."""
+        yield from self._misspellings()
         if self._top_p and self._top_p > 1:
             yield f"{self.path}: top_p {self._top_p} is not a probability, and is read as 1"
         if self._has_wrong_end(prompting):
@@ -87,6 +105,24 @@ class GlmConfig:
             if (stated := self._number(self._model, key, int)) not in (None, actual):
                 yield f"{self.path}: {key} is {stated}, but the checkpoint's {actual} is used"
 
+    def _misspellings(self) -> Iterator[str]:
+        """Other keys pass in silence, since FasterTransformer's forks have many of their own."""
+        homes = {key: section for section, key, _ in _SETTINGS.values()}
+        homes |= dict.fromkeys(_OTHER_KEYS, _INSTANCE) | dict.fromkeys(_MODEL_KEYS, self._model)
+        sections = self._ini.sections
+        for wanted in (_REQUEST, self._model):
+            if wanted and wanted not in sections and (near := nearest(wanted, sections, 0.8)):
+                yield f"{self.path}: there is no [{wanted}], and [{near}] is not read in its place"
+        for section in dict.fromkeys((_INSTANCE, _REQUEST, self._model)):
+            for key, (entry, *_) in sections.get(section, {}).items():
+                near = nearest(key, homes, 0.8)
+                if near and homes[near] and not self._ini.has(homes[near], near):
+                    where = "" if homes[near] == section else f", under [{homes[near]}]"
+                    yield (
+                        f"{self.path}, line {entry.line}: [{section}] {key} is not read. "
+                        f"Did you mean {near}{where}?"
+                    )
+
     @property
     def _top_p(self) -> float | None:
         return self._number(_INSTANCE, "top_p", float)
@@ -100,13 +136,19 @@ class GlmConfig:
             return False
         return bool(prompting.end_ids) or prompting.vocab_size <= _GPT2_END_ID
 
+    def _text(self, section: str, key: str) -> str:
+        return entry.text if (entry := self._ini.get(section, key)) else ""
+
     def _number(self, section: str, key: str, kind: type[N]) -> N | None:
-        if (text := self._ini.get(section, key, fallback=None)) is None:
+        if (entry := self._ini.get(section, key)) is None:
             return None
         try:
-            if math.isfinite(number := kind(text)):
+            if math.isfinite(number := kind(entry.text.rstrip(","))):
                 return number
-        except ValueError:
+        except (ValueError, OverflowError):
             pass
         wanted = "a whole number" if kind is int else "a number"
-        raise UserError(f"{self.path}: [{section}] {key} should be {wanted}, not {text!r}")
+        raise UserError(
+            f"{self.path}, line {entry.line}: [{section}] {key} should be {wanted}, "
+            f"not {shown(entry.text)}"
+        )

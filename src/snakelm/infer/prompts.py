@@ -1,13 +1,13 @@
 """Prompts as ids, checked against the model before any rank starts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from snakelm.config import InferenceConfig
 from snakelm.data.tokenizer import replace_surrogates
 from snakelm.errors import UserError
-from snakelm.infer.id_files import read_ids, read_lines
+from snakelm.infer.id_files import read_ids_by_line, read_lines
 from snakelm.models import Architecture
 from snakelm.models.prompting import Prompting
 
@@ -23,21 +23,46 @@ def gather_prompts(
     start_ids: Sequence[Sequence[int]] | None = None,
 ) -> list[Prompt]:
     """Those of `start_ids`, or else those that the settings give or name."""
-    if start_ids is None and settings.start_ids:
-        start_ids = read_ids(Path(settings.start_ids))
     if start_ids is not None:
         return [_prompt(n, None, list(ids), prompting) for n, ids in enumerate(start_ids, 1)]
+    if settings.start_ids:
+        return _from_file(settings.start_ids, read_ids_by_line, prompting)
     if prompting.tokenizer is None:
         raise UserError(
             "the model has no tokenizer. Name one with --tokenizer, or give --start-ids "
             "(inference.start_ids in a run file)."
         )
-    texts = _read_texts(Path(settings.prompts_file)) if settings.prompts_file else settings.prompts
+    if settings.prompts_file:
+        return _from_file(settings.prompts_file, _read_texts, prompting)
+    texts = settings.prompts
     return [_prompt(n, text, prompting.encode(text), prompting) for n, text in enumerate(texts, 1)]
 
 
-def _read_texts(path: Path) -> list[str]:
-    if not (texts := [line for line in read_lines(path) if line.strip()]):
+class _FiledPrompt(Prompt):
+    """One that remembers its file and line, for errors."""
+
+    place: str
+
+
+def _from_file(
+    name: str, read: Callable[[Path], Mapping[int, str | list[int]]], prompting: Prompting
+) -> list[Prompt]:
+    prompts: list[Prompt] = []
+    for number, (line, row) in enumerate(read(Path(name)).items(), 1):
+        place = f"{name}, line {line}: "
+        try:
+            text, ids = (row, prompting.encode(row)) if isinstance(row, str) else (None, row)
+            prompt = _FiledPrompt(*_prompt(number, text, ids, prompting))
+        except UserError as error:
+            raise UserError(f"{place}{error}") from None
+        prompt.place = place
+        prompts.append(prompt)
+    return prompts
+
+
+def _read_texts(path: Path) -> dict[int, str]:
+    """By line."""
+    if not (texts := {n: line for n, line in enumerate(read_lines(path), 1) if line.strip()}):
         raise UserError(f"{path} holds no prompt. Write one on each line.")
     return texts
 
@@ -81,10 +106,11 @@ def check_prompts(
 def check_lengths(prompts: Sequence[Prompt], positions: int) -> None:
     if not prompts:
         raise UserError("there is no prompt. Give at least one.")
-    for number, (_, ids) in enumerate(prompts, 1):
-        if not 0 < len(ids) < positions:
+    for number, prompt in enumerate(prompts, 1):
+        if not 0 < (length := len(prompt.ids)) < positions:
+            place = prompt.place if isinstance(prompt, _FiledPrompt) else ""
             raise UserError(
-                f"prompt {number} has {len(ids)} tokens, and the model has {positions} "
+                f"{place}prompt {number} has {length} tokens, and the model has {positions} "
                 f"positions for prompt and continuation. Give 1 to {positions - 1} tokens."
             )
 

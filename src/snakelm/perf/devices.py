@@ -109,7 +109,7 @@ def _read_entry(key: str, entry: Any, earlier: dict[str, DeviceSpec]) -> DeviceS
             values["tflops"] = base.tflops | entry["tflops"]
     if base and isinstance(planning := entry.get("planning", {}), dict):
         values["planning"] = base.planning.model_dump() | planning
-    device = validate(DeviceSpec, values, place)
+    device = validate(DeviceSpec, values, _TABLE, entry=key)
     return _credit_changes(device, base, entry) if base else device
 
 

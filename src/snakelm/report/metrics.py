@@ -6,6 +6,7 @@ from statistics import fmean
 from snakelm import __version__
 from snakelm.perf.mfu import Peak, basis_problem, find_peak, utilisation
 from snakelm.report.answers import answer_questions
+from snakelm.report.corpora import data_metrics
 from snakelm.report.evidence import Evidence
 from snakelm.report.findings import find_all
 from snakelm.report.history import History, Throughput
@@ -37,6 +38,7 @@ def compute_metrics(results: Results) -> Metrics:
         device=device,
         train=train,
         inference=_inference(results.generated) if results.generated else None,
+        data=data_metrics(results.corpora) if results.corpora else None,
         findings=findings,
         answers=answer_questions(evidence, findings, results.sweep) if train else [],
         sweep=results.sweep,

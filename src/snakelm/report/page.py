@@ -9,6 +9,7 @@ from typing import NamedTuple
 from snakelm.config import dump_run
 from snakelm.report import wording
 from snakelm.report.charts import loss_chart, scores_chart, throughput_chart
+from snakelm.report.corpora import length_bars
 from snakelm.report.html import render
 from snakelm.report.results import Results
 from snakelm.report.schema import Metrics
@@ -18,6 +19,7 @@ SECTIONS = {
     "findings": "Findings",
     "questions": "Six questions",
     "loss": "Loss",
+    "data": "Data",
     "throughput": "Throughput",
     "time": "Where the time goes",
     "prediction": "Predicted and measured",
@@ -55,6 +57,7 @@ def render_page(results: Results, metrics: Metrics) -> str:
         "loss_chart": loss_chart(history, unigram_loss) if has_losses else None,
         "scores_chart": scores_chart(history) if history.scores else None,
         "throughput_chart": throughput_chart(history, speed) if speed else None,
+        "length_bars": [length_bars(corpus) for corpus in results.corpora],
         "products": products,
         "beats_the_ceiling": any(r.share > 1 for row in products.values() for r in row.values()),
         "settings": dump_run(results.run),

@@ -82,6 +82,8 @@ def _arrow_type(kind: Any) -> pa.DataType | None:
     if get_origin(kind) is list:
         item = _arrow_type(get_args(kind)[0])
         return None if item is None else pa.list_(item)
+    if get_origin(kind) is dict and get_args(kind) == (str, int):
+        return pa.map_(pa.string(), pa.int64())
     if _is_model(kind):
         fields = {key: _arrow_type(field.annotation) for key, field in kind.model_fields.items()}
         return None if any(each is None for each in fields.values()) else pa.struct(fields)

@@ -65,6 +65,6 @@ class Published(Section):
 
 def read_published() -> list[Published]:
     return [
-        validate(Published, entry | {"name": key}, f"config/published.yaml: {key}")
+        validate(Published, entry | {"name": key}, "config/published.yaml", entry=key)
         for key, entry in read_table("published.yaml").items()
     ]

@@ -1,5 +1,6 @@
 """Everything that a run's steps left for the report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from snakelm.checkpoint.detect import find_model
 from snakelm.config import RunConfig, RunFolder
 from snakelm.config.paths import STEPS
 from snakelm.data.sources import without_secrets
+from snakelm.data.summary import CorpusSummary, DataSummary
 from snakelm.models import Architecture, architecture_of
 from snakelm.report.history import History, read_history
 from snakelm.report.sweep import SweepMetrics, read_sweep
@@ -28,12 +30,17 @@ class Results:
     step_seconds: dict[str, float]
     sweep: SweepMetrics | None = None
     twin_of: str | None = None
+    corpora: Sequence[CorpusSummary] = ()
 
 
 def shareable(run: RunConfig) -> RunConfig:
     """Without the secrets in its addresses, since reports get passed around."""
     if run.data and run.data.source:
         run = run.replace(data={"source": without_secrets(run.data.source)})
+    if run.data and run.data.blend:
+        parts = [part.model_dump() for part in run.data.blend]
+        hidden_parts = [p | {"source": p["source"] and without_secrets(p["source"])} for p in parts]
+        run = run.replace(data={"blend": hidden_parts})
     if run.data and (pairs := run.data.pairs) and pairs.validation:
         hidden = {"validation": without_secrets(pairs.validation)}
         run = run.replace(data={"pairs": pairs.model_dump() | hidden})
@@ -41,7 +48,7 @@ def shareable(run: RunConfig) -> RunConfig:
 
 
 def read_results(run: RunConfig, folder: RunFolder) -> Results:
-    run = shareable(run)
+    run, summary = shareable(run), DataSummary.of(folder)
     return Results(
         name=folder.name,
         run=run,
@@ -55,6 +62,7 @@ def read_results(run: RunConfig, folder: RunFolder) -> Results:
         step_seconds=_step_seconds(folder),
         sweep=read_sweep(folder, run),
         twin_of=folder.twin_of.name if folder.twin_of else None,
+        corpora=summary.corpora if summary else (),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from snakelm.config import Precision
+from snakelm.data.summary import CorpusSummary
 from snakelm.errors import UserError
 from snakelm.perf.mfu import FLOP_RULE
 from snakelm.plan.schema import Choice, Plan
@@ -129,6 +130,18 @@ class InferenceMetrics(BaseModel):
     bandwidth_basis: str | None = None
 
 
+class DataMetrics(BaseModel):
+    """The whole of a run's data. A figure is None unless it is known of every data set."""
+
+    documents: int  # or pairs
+    tokens: int
+    bytes_per_token: float | None
+    dropped_documents: int | None
+    replaced_surrogates: int | None
+    epochs: float  # of the data set that is seen most often
+    corpora: list[CorpusSummary]
+
+
 class Finding(BaseModel):
     """All in plain text."""
 
@@ -187,6 +200,7 @@ class Metrics(BaseModel):
     device: DeviceMetrics | None
     train: TrainMetrics | None
     inference: InferenceMetrics | None
+    data: DataMetrics | None = None
     findings: list[Finding] = []  # the gravest first
     answers: list[Answer] = []  # all six, or none if the run has not trained
     sweep: SweepMetrics | None = None

@@ -1,5 +1,6 @@
 """What of metrics.json becomes a metric or a tag in MLflow. Any key may be missing from it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,11 +16,12 @@ _FIGURES = {
 }
 _GROUPS = ("step_parts", "probe", "memory")  # of `train`
 _SWEEP_FIGURES = ("e2e_time", "p_whole", "p_train", "p_core", "mfu", "scaling_efficiency")
+_DATA_FIGURES = ("documents", "tokens", "bytes_per_token", "replaced_surrogates", "epochs")
 
 
 def report_figures(results: Mapping[str, Any], stored: Iterable[str]) -> dict[str, Any]:
     """Those among the `stored` names that an earlier report gave, and this does not, are None."""
-    figures = _forgotten(stored, (*_GROUPS, "sweep", "predicted", "prediction_error"))
+    figures = _forgotten(stored, (*_GROUPS, "data", "sweep", "predicted", "prediction_error"))
     for part, keys in _FIGURES.items():
         figures |= {key: (results.get(part) or {}).get(key) for key in keys}
     for group in _GROUPS:
@@ -29,15 +31,39 @@ def report_figures(results: Mapping[str, Any], stored: Iterable[str]) -> dict[st
         figures |= {f"sweep.{row['name']}.{key}": row.get(key) for key in _SWEEP_FIGURES}
     for key, each in (results.get("prediction") or {}).get("figures", {}).items():
         figures |= {f"predicted.{key}": each["predicted"], f"prediction_error.{key}": each["error"]}
+    return figures | (_data_figures(results["data"]) if results.get("data") else {})
+
+
+def _data_figures(data: Mapping[str, Any]) -> dict[str, Any]:
+    figures = {f"data.{key}": data[key] for key in (*_DATA_FIGURES, "dropped_documents")}
+    for name, corpus in _corpora(data).items():
+        keys = (*_DATA_FIGURES, "weight") if name != "data" else ()
+        figures |= {f"{name}.{key}": corpus[key] for key in keys}
+        for key, length in corpus["lengths"].items():
+            if key != "histogram":
+                figures[f"{name}.lengths.{key}"] = length
+        for reason, count in (corpus["dropped"] or {}).items():
+            word = re.sub(r"[^A-Za-z0-9]+", "_", reason).strip("_")[:100] or "other"
+            figures[f"{name}.dropped.{word}"] = figures.get(f"{name}.dropped.{word}", 0) + count
     return figures
+
+
+def _corpora(data: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Those of a blend go by number, since MLflow takes few characters in a name."""
+    corpora = data["corpora"] if data else []
+    if len(corpora) == 1:
+        return {"data": corpora[0]}
+    return {f"data.{number}": corpus for number, corpus in enumerate(corpora, 1)}
 
 
 def report_tags(results: Mapping[str, Any], stored: Iterable[str]) -> dict[str, Any]:
     """Likewise, so that a finding goes once its cause has."""
     findings, train = results.get("findings", []), results.get("train") or {}
+    corpora = _corpora(results.get("data")).values()
     return {
-        **_forgotten(stored, ("finding", "answer")),
+        **_forgotten(stored, ("finding", "answer", "corpus")),
         "mode": results["mode"],
+        **{f"corpus.{n}": each["name"] for n, each in enumerate(corpora, 1)},
         "prediction_made": (results.get("prediction") or {}).get("made"),
         "peak_source": (results.get("device") or {}).get("peak_source"),
         "mfu_problem": train.get("mfu_problem"),

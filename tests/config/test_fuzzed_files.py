@@ -1,0 +1,66 @@
+"""Damaged files give a result or a UserError. SNAKELM_FUZZ_ROUNDS sets how many of each kind."""
+
+import os
+import random
+import re
+from pathlib import Path
+
+import pytest
+from config.typed_files import KINDS
+
+from snakelm.errors import UserError
+
+ROUNDS = int(os.environ.get("SNAKELM_FUZZ_ROUNDS", "120"))
+TABLES = ("datasets", "devices", "published")  # slower, since the shipped table is read as well
+PIECES = (
+    *"\t\n\r\0 :,[]{}#&*!|>'\"%@`-?=;\\\x85\u2028\ufeff\xa0中",
+    *("- ", ": ", "? ", "---\n", "...\n", "<<: ", "&a ", "*a", "*n", "%YAML 1.1\n", "%TAG ! %ff\n"),
+    *(f"!!{tag} " for tag in ("int", "float", "bool", "null", "binary", "timestamp", "str")),
+    *(f"!!{tag} " for tag in ("set", "omap", "pairs", "seq", "map", "merge", "value")),
+)
+VALUES = (
+    *("", "~", "no", "0", "-1", "010", "0x_", "1:30", "1_000", "1e999", "1e308", ".nan", "-.inf"),
+    *("9" * 19, "9" * 400, "x" * 5000, "2024-13-45", "2024-01-01", "=", "²", "٣", "~nobody/x"),
+    *("[]", "{}", "[[1]]", "[~]", "{1: 2}", "{~: ~}", "{a: {b: c}}", "{[a]: b}", "!!set {a}"),
+    *('"\\ud800"', '"\\0"', '"\\UFFFFFFFF"', "!!binary /w==", "blend", "pairs", "source", "model"),
+)
+
+
+def damaged(text, chance):
+    for _ in range(chance.choice((1, 1, 2, 4))):
+        at, lines = chance.randrange(len(text) + 1), text.split("\n")
+        words = list(re.finditer(r"[\w.-]+|\{[^{}]*\}|\[[^][]*\]", text))
+        way = chance.randrange(7)
+        if way < 3 and words:
+            word = chance.choice(words)
+            text = text[: word.start()] + chance.choice(VALUES) + text[word.end() :]
+        elif way < 5:
+            text = text[:at] + chance.choice(PIECES) + text[at:]
+        elif way == 5:
+            text = text[:at] + text[at + chance.choice((1, 3, 20, 1000)) :]
+        else:
+            lines.insert(chance.randrange(len(lines)), chance.choice(lines))
+            text = "\n".join(lines)
+    content = bytearray(text.encode(chance.choice(["utf-8"] * 8 + ["utf-16", "utf-32"])))
+    if content and chance.random() < 0.1:
+        content[chance.randrange(len(content))] = chance.randrange(256)
+    return bytes(content)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_only_clean_errors(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SNAKELM_FROZEN_SITE", raising=False)
+    Path("config").mkdir()
+    kind, chance, refused = KINDS[name], random.Random(name), 0
+    for _ in range(ROUNDS // 12 if name in TABLES else ROUNDS):
+        content = damaged(kind.text, chance)
+        try:
+            kind.read(content)
+        except UserError as error:
+            refused += 1
+            assert ".yaml" in str(error) or kind.path.name in str(error), content
+        except Exception as error:
+            error.add_note(f"on {content!r}")
+            raise
+    assert refused
