@@ -1,6 +1,9 @@
 """Messages for the person at the terminal. They go to standard error; results go to output."""
 
+import codecs
+import io
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,6 +22,13 @@ def progress_console() -> Console:
     with suppress(KeyError, OSError):
         return Console(file=Path(os.environ[TERMINAL_VARIABLE]).open("w"), markup=False)
     return console
+
+
+def speak_utf8() -> None:
+    """Where the locale holds Python to ASCII, printing generated text would fail."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and codecs.lookup(stream.encoding).name == "ascii":
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def say(message: str) -> None:

@@ -1,5 +1,6 @@
 """The `snakelm` command. Each subcommand imports what it needs when it runs, so help is quick."""
 
+import os
 import sys
 
 import typer
@@ -66,6 +67,10 @@ def options(version: bool = typer.Option(False, "--version", help="Print the ver
 
 
 def main() -> None:
+    # Held to ASCII, Python would garble prompts and file names. The setting counts only at start.
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        os.environ["PYTHONUTF8"] = "1"
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     try:
         app(prog_name="snakelm")
     except (UserError, OSError) as error:

@@ -1,30 +1,51 @@
 """The `tokenizer` section."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Discriminator, Tag, model_validator
+from pydantic import AfterValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
 
 from snakelm.config.section import Section
 
 
 class TokenizerFiles(Section):
-    """The user's own tokenizer: GPT-2-style BPE files, a tokenizer.json, or icetk's model."""
+    """The user's own tokenizer: GPT-2-style BPE files, a tokenizer.json, or a model file."""
 
     vocab: str | None = None
     merges: str | None = None
     file: str | None = None
+    sentencepiece: str | None = None
     icetk: str | None = None
-    end_token: str = "<|endoftext|>"
+    end_token: str = "<|endoftext|>"  # a SentencePiece model that lacks this has its own
 
     @model_validator(mode="after")
     def _check_files(self) -> "TokenizerFiles":
-        kinds = sum(name is not None for name in (self.vocab, self.file, self.icetk))
+        kinds = len(self.paths().keys() - {"merges"})
         if kinds != 1 or (self.vocab is None) != (self.merges is None):
             raise ValueError(
-                "give either vocab and merges, file (a tokenizer.json) or icetk (ice_text.model)"
+                "give either vocab and merges, file (a tokenizer.json), sentencepiece (a model), "
+                "icetk (ice_text.model) or train_bpe (the size of a vocabulary to train)"
             )
         return self
+
+    def paths(self) -> dict[str, str]:
+        """By the key that names each."""
+        return self.model_dump(exclude={"end_token"}, exclude_none=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_training(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if str(key).startswith(("train", "bpe", "vocab_size", "size")):
+                raise ValueError(f"{key} is an unknown key. Did you mean train_bpe?")
+        return values
+
+
+class TrainedVocabulary(Section):
+    """Byte-level BPE, learnt from the run's corpus."""
+
+    train_bpe: Annotated[int, Field(ge=257, le=1 << 20)]  # with the 256 bytes and the end token
+    sample_megabytes: PositiveFloat = 20.0  # how much of a larger corpus it learns from
 
 
 def _check_tokenizer_name(name: str) -> str:
@@ -33,8 +54,16 @@ def _check_tokenizer_name(name: str) -> str:
     return name
 
 
+def _kind(value: Any) -> str:
+    if isinstance(value, str):
+        return "<name>"
+    names_size = isinstance(value, dict) and value.keys() & TrainedVocabulary.model_fields.keys()
+    return "<trained>" if names_size or isinstance(value, TrainedVocabulary) else "<files>"
+
+
 TokenizerConfig = Annotated[
     Annotated[str, AfterValidator(_check_tokenizer_name), Tag("<name>")]
-    | Annotated[TokenizerFiles, Tag("<files>")],
-    Discriminator(lambda value: "<name>" if isinstance(value, str) else "<files>"),
+    | Annotated[TokenizerFiles, Tag("<files>")]
+    | Annotated[TrainedVocabulary, Tag("<trained>")],
+    Discriminator(_kind),
 ]

@@ -12,10 +12,13 @@ import numpy as np
 import tokenizers
 
 from snakelm.data.icetk import IceTokenizer
+from snakelm.data.pieces import PieceTokenizer
 from snakelm.data.tokenizer import AnyTokenizer, Tokenizer
 
 # gigatoken remembers every word that it has met, so it starts afresh after this many characters.
 _CACHE_LIFETIME = 1 << 30
+# Without spaces a word is a whole clause, which seldom repeats. Such scripts lie beyond ASCII.
+_WEIGHT_OF_FURTHER_BYTES = 32
 
 
 class Encoder(Protocol):
@@ -28,7 +31,7 @@ class Encoder(Protocol):
 
 def choose_encoder(tokenizer: AnyTokenizer) -> tuple[Encoder, str | None]:
     """The fastest exact encoder, and why that is not gigatoken, if it is not."""
-    if isinstance(tokenizer, IceTokenizer):
+    if not isinstance(tokenizer, Tokenizer):
         return PieceEncoder(tokenizer), None
     try:
         return FastEncoder(tokenizer), None
@@ -55,7 +58,7 @@ class PieceEncoder:
     name = "sentencepiece"
     batch_characters = 1 << 20
 
-    def __init__(self, tokenizer: IceTokenizer) -> None:
+    def __init__(self, tokenizer: IceTokenizer | PieceTokenizer) -> None:
         self._tokenizer = tokenizer
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +86,7 @@ class FastEncoder:
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         if self._characters > _CACHE_LIFETIME:
             self._start_afresh()
-        self._characters += sum(map(len, texts))
+        self._characters += _cache_burden(texts)
         rows = self._backend.encode_batch(texts).layout
         return np.asarray(rows.content.data), np.diff(rows.offsets.data)
 
@@ -91,7 +94,14 @@ class FastEncoder:
         import gigatoken
 
         self._backend = gigatoken.Tokenizer.from_json(self._description)
-        self._characters = 0
+        self._characters = 0.0
+
+
+def _cache_burden(texts: list[str]) -> float:
+    """In characters of English, judged by a few of the texts."""
+    sample = "".join(text[:4096] for text in texts[:: len(texts) // 64 + 1])
+    further_bytes = len(sample.encode()) / len(sample) - 1 if sample else 0.0
+    return sum(map(len, texts)) * (1 + _WEIGHT_OF_FURTHER_BYTES * further_bytes)
 
 
 def _difference_from_gpt2(description: dict[str, Any]) -> str | None:

@@ -1,20 +1,27 @@
 """A vocabulary with its end token, read from and written to Hugging Face style folders."""
 
-import json
-import re
 from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
-from snakelm.data.icetk import MODEL_FILE, IceTokenizer
+from snakelm.data.icetk import MODEL_FILE, MOST_PIECES, IceTokenizer
+from snakelm.data.pieces import OWN_PIECE_FILE, PIECE_FILES, PieceTokenizer
+from snakelm.data.tokenizer_files import DEFAULT_END_TOKEN as DEFAULT_END_TOKEN
+from snakelm.data.tokenizer_files import TOKENIZER_FILES as TOKENIZER_FILES
+from snakelm.data.tokenizer_files import (
+    no_end_token,
+    read_object,
+    read_text,
+    write_for_transformers,
+)
+from snakelm.data.tokenizer_files import read_end_token as read_end_token
+from snakelm.data.tokenizer_files import replace_surrogates as replace_surrogates
 from snakelm.errors import UserError
-from snakelm.files import write_text
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-DEFAULT_END_TOKEN = "<|endoftext|>"
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# The first that a folder has is its tokenizer.
+_MARKERS = (MODEL_FILE, OWN_PIECE_FILE, "tokenizer.json", "vocab.json", *PIECE_FILES)
 
 
 class Tokenizer:
@@ -26,10 +33,7 @@ class Tokenizer:
         vocabulary = backend.get_vocab()
         if end_token not in vocabulary:
             special = [t.content for t in backend.get_added_tokens_decoder().values() if t.special]
-            raise UserError(
-                f"{origin} has no token {end_token}. Set tokenizer.end_token to the one that ends "
-                "a document" + (f", such as {' or '.join(special[:5])}." if special else ".")
-            )
+            raise no_end_token(origin, end_token, special)
         self.end_token = end_token
         self.end_id: int = vocabulary[end_token]
         self.vocab_size: int = max(vocabulary.values()) + 1
@@ -41,6 +45,9 @@ class Tokenizer:
         if isinstance(backend.model, tokenizers.models.BPE):
             backend.model.dropout = None
         self._backend = backend
+        spelt = [vocabulary.get(f"<0x{byte:02X}>", -1) for byte in range(256)]
+        self._byte_ids = [] if -1 in spelt else spelt  # of a model with byte fallback
+        self._bytes = {token: byte for byte, token in enumerate(self._byte_ids)}
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -52,12 +59,13 @@ class Tokenizer:
         if vocab.is_file() and merges.is_file():
             return cls.from_bpe(vocab, merges, read_end_token(config))
         raise UserError(
-            f"{folder} holds no tokenizer. Put tokenizer.json there, or vocab.json and merges.txt."
+            f"{folder} holds no tokenizer. Put tokenizer.json there, or vocab.json and merges.txt, "
+            "or a SentencePiece model as tokenizer.model."
         )
 
     @classmethod
     def from_json(cls, file: Path, end_token: str = DEFAULT_END_TOKEN) -> "Tokenizer":
-        content = _read_text(file)
+        content = read_text(file)
         try:
             backend = tokenizers.Tokenizer.from_str(content)
         except Exception as error:  # the library raises nothing narrower
@@ -70,7 +78,7 @@ class Tokenizer:
     @classmethod
     def from_bpe(cls, vocab: Path, merges: Path, end_token: str = DEFAULT_END_TOKEN) -> "Tokenizer":
         """Byte-level BPE, from files like GPT-2's."""
-        ids = _read_object(vocab)
+        ids = read_object(vocab)
         if not all(isinstance(value, int) and 0 <= value < 2**31 for value in ids.values()):
             raise UserError(f"{vocab} should map each token to its id, as GPT-2's vocab.json does.")
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, _read_merges(merges, ids)))
@@ -80,17 +88,7 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Write TOKENIZER_FILES, which transformers' AutoTokenizer also reads."""
-        config = {
-            # GPT-2's own class would rebuild the tokenizer, and lose what a user's has besides.
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": self.end_token,
-            "eos_token": self.end_token,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
-        contents = self.to_json(), json.dumps(config, indent=2) + "\n"
-        for name, content in zip(TOKENIZER_FILES, contents, strict=True):
-            write_text(folder / name, content)
+        write_for_transformers(folder, self.to_json(), self.end_token)
 
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
@@ -104,53 +102,68 @@ class Tokenizer:
         return self._backend.encode(replace_surrogates(text), add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
+        sound: list[int] = []
+        for is_bytes, run in groupby(map(int, ids), self._bytes.__contains__):
+            tokens = list(run)
+            sound += self._whole_characters(tokens) if is_bytes else tokens
+        return self._backend.decode(sound, skip_special_tokens=False)
+
+    def _whole_characters(self, ids: Iterable[int]) -> list[int]:
+        """For one stray byte token, the library would give up every character of its run."""
+        text = bytes(map(self._bytes.__getitem__, ids)).decode(errors="replace")
+        return [self._byte_ids[byte] for byte in text.encode()]
 
     def special_ids(self) -> set[int]:
         return {i for i, token in self._backend.get_added_tokens_decoder().items() if token.special}
 
 
-AnyTokenizer = Tokenizer | IceTokenizer
+AnyTokenizer = Tokenizer | PieceTokenizer | IceTokenizer
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (MODEL_FILE, "tokenizer.json", "vocab.json"))
+    return _marker(folder) is not None
 
 
 def load_tokenizer(folder: Path) -> AnyTokenizer:
-    icetk = folder / MODEL_FILE
-    return IceTokenizer(icetk) if icetk.exists() else Tokenizer.load(folder)
+    marker = _marker(folder)
+    if marker == MODEL_FILE:
+        return IceTokenizer(folder / marker)
+    if marker and marker.endswith(".model"):
+        return PieceTokenizer(folder / marker, read_end_token(folder / TOKENIZER_FILES[1]))
+    return Tokenizer.load(folder)
 
 
 def open_tokenizer(path: Path) -> AnyTokenizer:
-    """`path` is icetk's ice_text.model, a tokenizer.json, or a folder with a tokenizer."""
+    """`path` is a tokenizer.json, a SentencePiece or icetk model, or a folder with a tokenizer."""
     if path.is_dir():
         return load_tokenizer(path)
     if path.name == "tokenizer.json" and path.exists():  # its end token is named beside it
         return Tokenizer.load(path.parent)
-    return Tokenizer.from_json(path) if path.suffix == ".json" else IceTokenizer(path)
+    if path.suffix == ".json":
+        return Tokenizer.from_json(path)
+    if path.name == MODEL_FILE:
+        return IceTokenizer(path)
+    config = path.with_name(TOKENIZER_FILES[1])
+    pieces = PieceTokenizer(
+        path, read_end_token(config) if path.name in _MARKERS else DEFAULT_END_TOKEN
+    )
+    is_icetk = pieces.vocab_size == MOST_PIECES and pieces.vocabulary().get("<n>") == 4
+    return IceTokenizer(path) if is_icetk else pieces
 
 
 def tokenizer_files(folder: Path) -> tuple[str, ...]:
     """The names of what a tokenizer's `save` put there."""
-    return (IceTokenizer if (folder / MODEL_FILE).exists() else Tokenizer).files
+    kinds = {MODEL_FILE: IceTokenizer.files, OWN_PIECE_FILE: PieceTokenizer.files}
+    return kinds.get(_marker(folder) or "", Tokenizer.files)
 
 
-def replace_surrogates(text: str) -> str:
-    """Half of a UTF-16 pair has no UTF-8 form, so it becomes U+FFFD."""
-    return _SURROGATE.sub("\ufffd", text)
-
-
-def read_end_token(config: Path) -> str:
-    token = _read_object(config).get("eos_token") if config.is_file() else None
-    if isinstance(token, dict):  # as older transformers wrote it
-        token = token.get("content")
-    return str(token or DEFAULT_END_TOKEN)
+def _marker(folder: Path) -> str | None:
+    return next((name for name in _MARKERS if (folder / name).exists()), None)
 
 
 def _read_merges(path: Path, ids: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
-    for number, line in enumerate(_read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line or (number == 1 and line.startswith("#version")):
             continue
         left, _, right = line.partition(" ")
@@ -161,25 +174,3 @@ def _read_merges(path: Path, ids: dict[str, int]) -> list[tuple[str, str]]:
             )
         merges.append((left, right))
     return merges
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(_read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {error.lineno}: not JSON ({error.msg}). Check that this is the right "
-            "file, and whole."
-        ) from None
-    if not isinstance(values, dict):
-        raise UserError(f"{path} should hold a JSON object. Check that this is the right file.")
-    return values
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Check that this is the right file.") from None

@@ -1,11 +1,13 @@
 """A run's model at its full size, for counting. It needs neither torch nor a download."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
 from snakelm.config import RunConfig, TokenizerFiles
 from snakelm.config.paths import shipped_project
 from snakelm.config.section import suggest
+from snakelm.config.tokenizer import TrainedVocabulary
 from snakelm.data.store import DataStore
 from snakelm.data.tokenizer import AnyTokenizer
 from snakelm.data.vocabulary import tokenizer_at_hand
@@ -14,10 +16,15 @@ from snakelm.models import Architecture, architecture_of, family_of
 from snakelm.models.glm.markers import ICETK_ROWS
 
 
-class _GPT2Outline:
-    """All that a family asks of GPT-2's tokenizer, which has no special token but its last."""
+@dataclass(frozen=True)
+class _Outline:
+    """All that a family asks of a tokenizer like GPT-2's, with no special token but its last."""
 
-    vocab_size, end_id = 50257, 50256
+    vocab_size: int = 50257
+
+    @property
+    def end_id(self) -> int:
+        return self.vocab_size - 1
 
     def vocabulary(self) -> dict[str, int]:
         return {}
@@ -26,8 +33,8 @@ class _GPT2Outline:
 def architecture_of_run(run: RunConfig, store: DataStore | None = None) -> Architecture:
     """Its sizes and FLOPs are exact. It may lack the token ids that training needs.
 
-    Without `model.vocab_size`, the tokenizer must be GPT-2's, icetk's, in the user's own files, or
-    already in `store`.
+    Without `model.vocab_size`, the tokenizer must be GPT-2's, icetk's, one to be trained, in the
+    user's own files, or already in `store`.
     """
     model, setting, family = run.model, run.tokenizer, family_of(run.model)
     if model.vocab_size:
@@ -37,7 +44,9 @@ def architecture_of_run(run: RunConfig, store: DataStore | None = None) -> Archi
     remedy = "Set model.vocab_size, which the FLOPs depend on."
     try:
         if setting == "gpt2":
-            tokenizer: AnyTokenizer | None = cast(AnyTokenizer, _GPT2Outline())
+            tokenizer: AnyTokenizer | None = cast(AnyTokenizer, _Outline())
+        elif isinstance(setting, TrainedVocabulary):
+            tokenizer = cast(AnyTokenizer, _Outline(setting.train_bpe))
         else:
             tokenizer = tokenizer_at_hand(setting, store or DataStore(Path("data")))
     except (UserError, OSError) as error:

@@ -1,9 +1,20 @@
 """Put the run's tokenizer in the store."""
 
+from pathlib import Path
+
 from snakelm.config import RunConfig, RunFolder
+from snakelm.config.tokenizer import TrainedVocabulary
 from snakelm.data.store import DataStore
 from snakelm.data.vocabulary import stored_tokenizer
+from snakelm.steps.vocabulary import trained_vocabulary
 
 
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
-    stored_tokenizer(run.tokenizer, store)
+    stored_tokenizer_of(run, store)
+
+
+def stored_tokenizer_of(run: RunConfig, store: DataStore) -> Path:
+    """In the store. It is fetched, copied or trained if it is missing."""
+    if isinstance(run.tokenizer, TrainedVocabulary):
+        return trained_vocabulary(run, store)
+    return stored_tokenizer(run.tokenizer, store)

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from snakelm.data.icetk import IceTokenizer
 from snakelm.data.pairs import PairOrder
-from snakelm.data.tokenizer import Tokenizer, load_tokenizer
+from snakelm.data.tokenizer import load_tokenizer
 from snakelm.infer.batch import complete_greedily
 from snakelm.models.architecture import Box, slices_within
 from snakelm.models.t5 import T5Architecture
@@ -62,7 +63,7 @@ class Scorer:
         self._target_length = architecture.target_length - 1
         self._tokenizer = tokenizer = load_tokenizer(job.tokenizer)
         self._unwritten = {*architecture.marker_ids, architecture.start_id}
-        self._unwritten |= tokenizer.special_ids() if isinstance(tokenizer, Tokenizer) else set()
+        self._unwritten |= set() if isinstance(tokenizer, IceTokenizer) else tokenizer.special_ids()
 
         rows = range(len(pairs.pairs))
         references = [self._text(pairs[row][1][: self._target_length]) for row in rows]

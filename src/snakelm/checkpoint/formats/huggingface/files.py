@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from snakelm.checkpoint.formats.huggingface.config import CONFIG, read_config, read_json
+from snakelm.data.pieces import PIECE_FILES
 from snakelm.errors import UserError
 
 SAFETENSORS = "model.safetensors"
@@ -65,6 +66,6 @@ def download(repository: str) -> Path:
 
     weight_files(folder, has)
     has("tokenizer_config.json")
-    if not has("tokenizer.json") and has("vocab.json"):
-        has("merges.txt")
+    if not (has("tokenizer.json") or (has("vocab.json") and has("merges.txt"))):
+        any(map(has, PIECE_FILES))
     return folder

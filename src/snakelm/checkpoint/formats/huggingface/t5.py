@@ -9,7 +9,8 @@ import tokenizers
 
 from snakelm.checkpoint.formats.huggingface.family import Family, Module, Require, Setting
 from snakelm.config import ModelConfig
-from snakelm.data.tokenizer import TOKENIZER_FILES, AnyTokenizer, Tokenizer
+from snakelm.data.icetk import IceTokenizer
+from snakelm.data.tokenizer import TOKENIZER_FILES, AnyTokenizer
 from snakelm.files import write_text
 from snakelm.models.t5 import T5Architecture
 from snakelm.models.t5.prompting import sentinel_names
@@ -87,7 +88,7 @@ class _T5Family(Family):
     def save_tokenizer(self, tokenizer: AnyTokenizer, config: ModelConfig, folder: Path) -> None:
         """It ends every text with the end token, pads, and knows the sentinels."""
         tokenizer.save(folder)
-        if not isinstance(tokenizer, Tokenizer):  # transformers cannot read icetk's
+        if isinstance(tokenizer, IceTokenizer):  # transformers cannot read icetk's
             return
         t5, backend = T5Architecture(config), tokenizers.Tokenizer.from_str(tokenizer.to_json())
         if config.sentinel_id is not None:

@@ -1,0 +1,73 @@
+"""Train a vocabulary on the run's corpus, and put it in the store."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from snakelm.checkpoint.manifest import list_checkpoints
+from snakelm.config import RunConfig, RunFolder
+from snakelm.config.tokenizer import TrainedVocabulary
+from snakelm.console import say
+from snakelm.data.bpe_training import sample_passages, train_bpe
+from snakelm.data.compression import Advance
+from snakelm.data.documents import read_documents
+from snakelm.data.markers import CorpusFile, part_files, total_bytes
+from snakelm.data.pairs import _read as read_pairs
+from snakelm.data.progress import byte_progress
+from snakelm.data.reading import Reading, Tally
+from snakelm.data.store import DataStore
+from snakelm.data.tokenizer import Tokenizer
+from snakelm.data.vocabulary import saved_once
+from snakelm.errors import UserError
+from snakelm.steps.decompress import corpus_files
+
+
+def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
+    trained_vocabulary(run, store)
+
+
+def trained_vocabulary(run: RunConfig, store: DataStore) -> Path:
+    """Its folder in the store, made if it is missing."""
+    return saved_once(store.tokenizer_of(run), lambda: _train(run.whole, store))
+
+
+def check_same_vocabulary(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
+    """One that was deleted is trained again, perhaps by another release of the library."""
+    checkpoints = list_checkpoints(folder.checkpoints)
+    if not (checkpoints and isinstance(run.tokenizer, TrainedVocabulary)):
+        return
+    saved, stored = checkpoints[max(checkpoints)], store.tokenizer_of(run)
+    try:
+        is_same = Tokenizer.load(saved).vocabulary() == Tokenizer.load(stored).vocabulary()
+    except UserError:  # training passes over a damaged checkpoint, and compares the token files
+        return
+    if not is_same:
+        raise UserError(
+            f"{stored} is not the vocabulary that {saved} was trained with. Restore the corpus. If "
+            "it is unchanged, copy the checkpoint's tokenizer.json over that one, and delete "
+            f"{store.root / 'tokens'} so that the corpus is tokenised again."
+        )
+
+
+def _train(run: RunConfig, store: DataStore) -> Tokenizer:
+    setting, started = run.tokenizer, time.perf_counter()
+    assert isinstance(setting, TrainedVocabulary)
+    corpora = [(part, part_files(corpus_files(part, store))[0]) for part in run.parts]
+    with byte_progress("Sampling", sum(total_bytes(files) for _, files in corpora)) as advance:
+        texts = (t for part, files in corpora for f in files for t in _texts(part, f, advance))
+        passages = sample_passages(texts, 1e6 * setting.sample_megabytes)
+    megabytes = sum(len(passage.encode()) for passage in passages) / 1e6
+    say(f"Training a vocabulary of {setting.train_bpe:,} tokens on {megabytes:.1f} MB of text")
+    tokenizer = train_bpe(passages, setting.train_bpe)
+    say(f"Trained it in {time.perf_counter() - started:.1f} s")
+    return tokenizer
+
+
+def _texts(run: RunConfig, file: CorpusFile, advance: Advance) -> Iterator[str]:
+    data = run.corpus
+    if data.pairs is None:
+        reading = Reading(data.encoding, data.bad_records == "skip")
+        yield from read_documents(file, data.text_key, advance, reading)
+    else:
+        for source, target in read_pairs(file, data, advance, Tally()):
+            yield from (data.pairs.prefix + source, target)
