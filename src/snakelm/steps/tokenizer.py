@@ -10,10 +10,10 @@ from snakelm.steps.vocabulary import trained_vocabulary
 
 
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
-    stored_tokenizer_of(run, store)
+    tokenizer_folder(run, store)
 
 
-def stored_tokenizer_of(run: RunConfig, store: DataStore) -> Path:
+def tokenizer_folder(run: RunConfig, store: DataStore) -> Path:
     """In the store. It is fetched, copied or trained if it is missing."""
     if isinstance(run.tokenizer, TrainedVocabulary):
         return trained_vocabulary(run, store)
