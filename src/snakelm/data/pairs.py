@@ -49,7 +49,8 @@ def tokenize_pairs(
 
     def sides(advance: Advance) -> Iterator[str]:
         nonlocal seen
-        for source, target in (p for file in files for p in _read(file, data, advance, faults)):
+        found = (pair for file in files for pair in read_pairs(file, data, advance, faults))
+        for source, target in found:
             seen += 1
             if source.strip() and target.strip():
                 yield from (task + source, target)
@@ -74,11 +75,11 @@ def tokenize_pairs(
     return Summary(encoder.name, pairs, seen - pairs, writer.tokens, input_bytes, seconds)
 
 
-def _read(
-    file: CorpusFile, data: DataConfig, advance: Advance, tally: Tally
+def read_pairs(
+    file: CorpusFile, data: DataConfig, advance: Advance, tally: Tally | None = None
 ) -> Iterator[Sequence[str]]:
     assert data.pairs is not None
-    reading = Reading(data.encoding, data.bad_records == "skip")
+    reading, tally = Reading(data.encoding, data.bad_records == "skip"), tally or Tally()
     if (lead := data.pairs.lead_sentences) is None:
         keys = {
             f"data.pairs.{key}": getattr(data.pairs, key) for key in ("source_key", "target_key")
