@@ -1,7 +1,6 @@
 """The text of a file that someone typed, whichever editor saved it."""
 
 import codecs
-import os
 from pathlib import Path
 
 from snakelm.errors import UserError
@@ -21,14 +20,14 @@ _SHOWN_CHARACTERS = 80
 def read_typed(path: Path, limit_bytes: int) -> str:
     """The file's text, with \\n for every line end. It may be a pipe."""
     try:
-        file = Path(os.path.expanduser(path))  # Path.expanduser raises for an unknown user
+        file = path.expanduser()
         content = b""
         if not (is_large := file.stat().st_size > limit_bytes):
             with file.open("rb") as stream:
                 content = stream.read(limit_bytes + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    except ValueError:
+    except (ValueError, RuntimeError):  # a NUL, or ~ before an unknown user
         raise UserError(f"{str(path)!r} cannot be a file's name. Check the path.") from None
     if is_large or len(content) > limit_bytes:
         raise UserError(

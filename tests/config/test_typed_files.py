@@ -116,8 +116,8 @@ def test_a_mistake_gets_its_line_and_its_remedy(text, line, words):
 @pytest.mark.parametrize(
     ("first", "each", "words"),
     [
-        ("[x]", "[*a, *a, *a, *a]", "200,000 values"),
-        ("{k: 1}", "{<<: [*a, *a, *a, *a]}", "200,000 values"),
+        ("[x]", "[*a, *a, *a, *a]", "50,000 values"),
+        ("{k: 1}", "{<<: [*a, *a, *a, *a]}", "50,000 values"),
         ("x" * 10_000, "[*a, *a]", "4 MiB"),
         ("[x]", "[*a]", "deep"),
     ],
@@ -163,6 +163,7 @@ def test_the_list_of_mistakes_is_short():
         ("site", "partition: gpu", "partition: 010", "site.yaml, line 1: partition: should be"),
         ("site", "partition: gpu", "image: a.sif", "It belongs under runtime."),
         ("site", "partition: gpu", "count: 8", "It belongs under nodes.NAME."),
+        ("site", "default:", '"\\ud800":', "site.yaml: placement: nodes has no class default"),
         ("project", "experiment", "experimnt", "config.yaml, line 3: tracking.experimnt"),
         ("datasets", "text_key", "textkey", "datasets.yaml: mine: textkey: unknown key"),
         ("devices", "source", "sorce", "Did you mean source? (line 4)"),

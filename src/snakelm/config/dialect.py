@@ -13,7 +13,7 @@ from snakelm.errors import UserError
 from snakelm.typed import SETTINGS_BYTES, decode_typed, read_typed, shown
 
 MAX_DEPTH = 32
-MAX_VALUES = 200_000  # with aliases written out
+MAX_VALUES = 50_000  # with aliases written out
 _NUMBER_CHARACTERS = 100
 _INT, _FLOAT, _STR = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "str"))
 _NOT_DECIMAL = re.compile(r"[-+]?(0[\d_]+|[\d_]+(:[\d._]+)+)")
@@ -22,7 +22,7 @@ _REMEDIES = {  # by a phrase in PyYAML's message
     "mapping values are not": "Check the indentation, and quote text that holds a colon.",
     "escape": "Put text with backslashes in 'single quotes'.",
     "quoted scalar": "Close the quotes.",
-    "flow": "Close the bracket, put commas between entries, and quote text that holds any of ,:[]{}",
+    "flow": "Close the bracket, check the commas, and quote text that holds punctuation.",
     "simple key": "Write `key: value`, with a plain colon and a space after it.",
     "single document": "Remove the --- between them.",
     "block": "Indent the keys of one section alike, and quote text that holds punctuation.",
@@ -131,7 +131,7 @@ def _check_extent(extent: _Extent, mark: Any) -> None:
     if extent.values > MAX_VALUES or extent.characters > SETTINGS_BYTES:
         raise _refusal(
             f"with its aliases written out, the file has over {MAX_VALUES:,} values or "
-            f"{SETTINGS_BYTES // 2**20} MiB. Use fewer aliases, and a prompts_file for many prompts.",
+            f"{SETTINGS_BYTES // 2**20} MiB. Use fewer aliases, or a prompts_file.",
             mark,
         )
 

@@ -58,6 +58,10 @@ def validate(
         return section.model_validate(values)
     except ValidationError as error:
         problems = error.errors()
+    except UnicodeEncodeError as error:  # pydantic's, for a message with a lone surrogate in it
+        raise UserError(
+            f"{origin}: {error.object.encode(errors='backslashreplace').decode()}"
+        ) from None
     source = Source(Path(str(origin))) if str(origin).endswith((".yaml", ".yml")) else None
     lines = []
     for problem in problems[:_MOST_MISTAKES]:

@@ -1,7 +1,6 @@
 """FasterTransformer's `glm_config.ini`, read as inference settings."""
 
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -60,7 +59,10 @@ class GlmConfig:
         if not (name := self._text(_INSTANCE, "model_dir")):
             return None
         shards = Path(name, f"{self._number(_INSTANCE, 'tensor_para_size', int)}-gpu")
-        return shards if os.path.isdir(shards) else Path(name)
+        try:
+            return shards if shards.is_dir() else Path(name)
+        except OSError as error:
+            raise UserError(f"{self.path}: model_dir: {error.strerror}. Check the path.") from None
 
     def fill_in(self, settings: InferenceConfig, prompting: Prompting) -> InferenceConfig:
         """`settings`, with this file's values for the keys that were not set."""

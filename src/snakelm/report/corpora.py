@@ -1,10 +1,20 @@
 """The summary of a run's data, as the report gives it."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from snakelm.data.summary import CorpusSummary
+from snakelm.checkpoint.manifest import MANIFEST, Manifest
+from snakelm.config import RunConfig, RunFolder
+from snakelm.data.indexed import TokenFile
+from snakelm.data.sampling import split_ranges
+from snakelm.data.store import DataStore
+from snakelm.data.summary import EMPTY, CorpusSummary, DataSummary, summarise_data
+from snakelm.errors import UserError
+from snakelm.perf.sizing import architecture_of_run
 from snakelm.report.schema import DataMetrics
+from snakelm.tracking.records import Trained
+from snakelm.tracking.tail import StepOutline
 
 N = TypeVar("N", int, float)
 
@@ -17,6 +27,48 @@ class LengthBar(NamedTuple):
     documents: int
     height: float  # as a share of the tallest's
     label: str
+
+
+def read_corpora(run: RunConfig, folder: RunFolder, store: DataStore | None) -> list[CorpusSummary]:
+    """What training recorded. For the runs and stores of earlier releases, what can be told."""
+    summary = DataSummary.of(folder)
+    if summary is None and store and folder.trained.exists():
+        with suppress(UserError, OSError):  # token files and checkpoints may have been deleted
+            summary = _summarise_afterwards(run, folder, store)
+    if summary is None:
+        return []
+    if store is None or len(summary.corpora) != len(run.parts):
+        return summary.corpora
+    pairs = zip(summary.corpora, run.parts, strict=True)
+    return [_with_logged_drops(corpus, part, store) for corpus, part in pairs]
+
+
+def _summarise_afterwards(
+    run: RunConfig, folder: RunFolder, store: DataStore
+) -> DataSummary | None:
+    if not run.trains or run.corpus.blend or run.corpus.pairs:
+        return None
+    checkpoint = folder.checkpoints / Trained.read(folder.trained).checkpoint
+    state, tokens = Manifest.read(checkpoint / MANIFEST).state, TokenFile(store.token_prefix(run))
+    if state is None or state.data_fingerprint != tokens.fingerprint():
+        return None
+    training = tokens.span(split_ranges(run.corpus.split_shares, len(tokens))[0])
+    epoch = (len(training) - 1) // (architecture_of_run(run, store).text_length - 1)
+    return summarise_data(run, [tokens], [epoch], state.consumed_samples) if epoch > 0 else None
+
+
+def _with_logged_drops(corpus: CorpusSummary, part: RunConfig, store: DataStore) -> CorpusSummary:
+    """Earlier releases dropped only empty documents, and counted them in the step's events."""
+    if corpus.dropped is not None or part.corpus.source is None:
+        return corpus
+    with suppress(UserError, OSError):
+        outline = StepOutline(store.events(part)["preprocess"])
+        outline.refresh()
+        for attempt in reversed(outline.attempts):
+            logged = (attempt.end or {}).get("metrics", {})
+            if logged.get("tokens") == corpus.tokens and "empty_documents" in logged:
+                return corpus.model_copy(update={"dropped": {EMPTY: logged["empty_documents"]}})
+    return corpus
 
 
 def data_metrics(corpora: Sequence[CorpusSummary]) -> DataMetrics:

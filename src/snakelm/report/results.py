@@ -8,8 +8,10 @@ from snakelm.checkpoint.detect import find_model
 from snakelm.config import RunConfig, RunFolder
 from snakelm.config.paths import STEPS
 from snakelm.data.sources import without_secrets
-from snakelm.data.summary import CorpusSummary, DataSummary
+from snakelm.data.store import DataStore
+from snakelm.data.summary import CorpusSummary
 from snakelm.models import Architecture, architecture_of
+from snakelm.report.corpora import read_corpora
 from snakelm.report.history import History, read_history
 from snakelm.report.sweep import SweepMetrics, read_sweep
 from snakelm.tracking.records import GemmProfile, Generated, R, Trained
@@ -47,8 +49,8 @@ def shareable(run: RunConfig) -> RunConfig:
     return run
 
 
-def read_results(run: RunConfig, folder: RunFolder) -> Results:
-    run, summary = shareable(run), DataSummary.of(folder)
+def read_results(run: RunConfig, folder: RunFolder, store: DataStore | None = None) -> Results:
+    corpora, run = read_corpora(run, folder, store), shareable(run)
     return Results(
         name=folder.name,
         run=run,
@@ -62,7 +64,7 @@ def read_results(run: RunConfig, folder: RunFolder) -> Results:
         step_seconds=_step_seconds(folder),
         sweep=read_sweep(folder, run),
         twin_of=folder.twin_of.name if folder.twin_of else None,
-        corpora=summary.corpora if summary else (),
+        corpora=corpora,
     )
 
 

@@ -18,7 +18,7 @@ from snakelm.tracking.mirror import mirror_events
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     with log_step(folder.events("report")) as log:
         mirror_events(folder, store.events(run))
-        results = read_results(run, folder)
+        results = read_results(run, folder, store)
         metrics = with_prediction(compute_metrics(results), results, folder, store)
         write_text(folder.report, render_page(results, metrics))
         write_metrics(folder.metrics_table, [run_row(metrics)])
