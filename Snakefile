@@ -1,12 +1,11 @@
 # download -> decompress -> preprocess -> pretrain -> convert -> gemm_profile -> inference -> report
-
-
-configfile: "config/config.yaml"
+# Project reads config/config.yaml itself: `configfile:` would let a repeated key pass.
 
 
 include: "workflow/rules/common.smk"
 include: "workflow/rules/runtime.smk"
 include: "workflow/rules/data.smk"
+include: "workflow/rules/tokenizer.smk"
 include: "workflow/rules/weights.smk"
 include: "workflow/rules/train.smk"
 include: "workflow/rules/sweep.smk"

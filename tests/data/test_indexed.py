@@ -61,6 +61,29 @@ def test_damaged_files_are_refused(make_tokens, extension, damage, message):
         TokenFile(prefix)
 
 
+def test_a_fuzzed_index_is_refused_or_reads_within_the_tokens(make_tokens):
+    tokens, random = make_tokens([[1, 2, 3], [4], [5, 6]]), np.random.default_rng(0)
+    index, outcomes = token_paths(tokens.prefix)[1], set()
+    sound = index.read_bytes()
+    extremes = [b"\xff" * 8, b"\xff\xff\xff\x7f", b"\0\0\0\x80", bytes(8), b""]
+    for _ in range(1500):
+        damaged = bytearray(sound)
+        for place in random.integers(len(sound), size=random.integers(1, 4)):
+            patch = [random.bytes(1), *extremes][random.integers(6)]
+            damaged[place : place + random.choice([len(patch), len(patch), 1, 12])] = patch
+        index.unlink()  # the last one may still be mapped
+        index.write_bytes(damaged)
+        try:
+            read = TokenFile(tokens.prefix)
+        except UserError as error:
+            assert str(tokens.prefix) in str(error)
+            outcomes.add("refused")
+        else:
+            assert np.concatenate(list(read)).tolist() == [1, 2, 3, 4, 5, 6]
+            outcomes.add("read")
+    assert outcomes == {"refused", "read"}
+
+
 def test_a_failed_write_keeps_the_earlier_files(make_tokens, tmp_path):
     prefix = make_tokens(DOCUMENTS).prefix
     with pytest.raises(KeyboardInterrupt), write_tokens(prefix, 50257) as writer:
@@ -89,5 +112,7 @@ def test_a_sparse_file_of_three_billion_tokens(tmp_path):
             stream.write(bytes([last, 0]))
         tokens = TokenFile(tmp_path / "huge")
         assert tokens[2][-1] == last
+        with pytest.raises(UserError, match=f"id {last}, outside a vocabulary of 7"):
+            tokens.check_vocabulary(7)
         fingerprints.add(tokens.fingerprint())
     assert len(fingerprints) == 2

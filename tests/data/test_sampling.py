@@ -1,6 +1,9 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
+from snakelm.data.blending import BlendedOrder, Turns
 from snakelm.data.sampling import SampleOrder, count_tokens, extend_segments, split_ranges
 from snakelm.errors import UserError
 
@@ -46,10 +49,33 @@ def test_extending_keeps_what_was_seen_and_then_differs(make_tokens):
     assert not np.array_equal(long[40:80], long[80:])
 
 
-def test_a_far_sample_builds_only_its_own_segment(make_tokens):
-    tokens = make_tokens(numbered([500]))
-    order = SampleOrder(tokens, range(1), 4, 0, extend_segments([], 2**31 + 6))
-    assert (np.diff(order[2**31 + 5]) % 500).tolist() == [1] * 4
+@pytest.mark.parametrize("is_blend", [False, True])
+def test_a_far_sample_builds_only_its_own_segment(make_tokens, is_blend):
+    tokens, segments = make_tokens(numbered([500])), extend_segments([], 2**31 + 6)
+    tracemalloc.start()
+    order = SampleOrder(tokens, range(1), 4, 0, segments)
+    if is_blend:
+        order = BlendedOrder([(tokens, range(1))] * 2, [3, 1], 4, 0, segments)
+    sample, (_, peak) = order[2**31 + 5], tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (np.diff(sample) % 500).tolist() == [1] * 4
+    assert peak < 2**20
+
+
+def test_blending_equals_megatrons_known_vector():
+    turns = Turns([0.75, 0.25])
+    assert turns[7] == (0, 5)  # as after a resume
+    assert [turns[position][0] for position in range(8)] == [0, 1, 0, 0, 0, 1, 0, 0]
+
+
+def test_extending_a_blend_keeps_what_was_seen_and_its_shares(make_tokens):
+    splits = [(make_tokens([np.arange(300) + 1000 * i], f"part{i}"), range(1)) for i in (0, 1)]
+    short = list(BlendedOrder(splits, [3, 1], 4, 7, [40]))
+    long = BlendedOrder(splits, [3, 1], 4, 7, [40, 40])
+    backwards = [long[position] for position in reversed(range(80))][::-1]
+    assert np.array_equal(backwards[:40], short)
+    assert not np.array_equal(backwards[40:], short)
+    assert sum(sample[0] >= 1000 for sample in backwards[40:]) == 10
 
 
 def test_a_split_too_short_for_one_sample(make_tokens):

@@ -10,6 +10,7 @@ from snakelm.cluster.request import RESOURCES
 from snakelm.config.paths import TWIN, ResultsFolder
 from snakelm.config.points import POINT_NAME, sweep_points, sweep_table
 from snakelm.console import TERMINAL_VARIABLE
+from snakelm.data.shards import SHARD_NAME, awaited_shards
 from snakelm.errors import UserError
 from snakelm.report.comparison import is_current
 from snakelm.runtime.worker import CONDA_VARIABLE
@@ -59,6 +60,23 @@ wildcard_constraints:
 def run_name(wildcards):
     """For a step that runs share, one of them."""
     return wildcards.get("run") or runs.sharing(wildcards.key)
+
+
+@checked
+def part_for(wildcards):
+    """The run that a step of the corpus is for. Of a blend, only the data set in question."""
+    return store.part_using(runs[run_name(wildcards)], wildcards.key)
+
+
+@checked
+def tokenising_inputs(wildcards):
+    return [store.decompressed(part_for(wildcards).data), runs.tokenizer_file(run_name(wildcards))]
+
+
+@checked
+def shard_inputs(wildcards):
+    """A job needs no list, since its step makes any shard that it does not find."""
+    return awaited_shards(part_for(wildcards), store) if project.is_main else []
 
 
 @checked

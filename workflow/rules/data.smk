@@ -31,12 +31,12 @@ rule download:
     resources:
         for_run=run_name,
     shell:
-        "launch download {resources.for_run} {log:q}"
+        "launch download {resources.for_run} {log:q} --entry {wildcards.key}"
 
 
 rule decompress:
     input:
-        lambda wildcards: store.downloaded(runs[run_name(wildcards)].data),
+        lambda wildcards: store.downloaded(part_for(wildcards).data),
         prerequisites_of("decompress"),
     output:
         DATA / "corpora/{key}/files.json",
@@ -48,13 +48,34 @@ rule decompress:
         **resources_of("decompress"),
         for_run=run_name,
     shell:
-        "launch decompress {resources.for_run} {log:q}"
+        "launch decompress {resources.for_run} {log:q} --entry {wildcards.key}"
 
 
+rule shard:
+    input:
+        tokenising_inputs,
+        prerequisites_of("shard"),
+    output:
+        DATA / "tokens/{key}/shards/{shard}.json",
+    log:
+        DATA / "logs/shard-{key}-{shard}.log",
+    wildcard_constraints:
+        shard=SHARD_NAME,
+    conda:
+        ENVIRONMENT
+    threads: min(4, ALL_CORES)
+    resources:
+        **resources_of("shard"),
+        for_run=run_name,
+    shell:
+        "launch shard {resources.for_run} {log:q} --entry {wildcards.key} --shard {wildcards.shard}"
+
+
+# It merges the shards and removes them, or else tokenises the corpus by itself.
 rule preprocess:
     input:
-        lambda wildcards: store.decompressed(runs[run_name(wildcards)].data),
-        lambda wildcards: runs.tokenizer_file(run_name(wildcards)),
+        tokenising_inputs,
+        shard_inputs,
         prerequisites_of("preprocess"),
     output:
         multiext(str(DATA / "tokens/{key}/text_document"), ".bin", ".idx"),
@@ -67,4 +88,4 @@ rule preprocess:
         **resources_of("preprocess"),
         for_run=run_name,
     shell:
-        "launch preprocess {resources.for_run} {log:q}"
+        "launch preprocess {resources.for_run} {log:q} --entry {wildcards.key}"

@@ -5,8 +5,8 @@ from pathlib import Path
 import typer
 
 
-def launch(place: str, step: str, run: str, log: Path) -> None:
+def launch(place: str, step: str, run: str, log: Path, entry: str = "", shard: str = "") -> None:
     """Make one attempt at a step of a run, in the site's runtime."""
     from snakelm.workflow.launch import Attempt
 
-    raise typer.Exit(Attempt(step, run).run(place, log))
+    raise typer.Exit(Attempt(step, run, entry, shard).run(place, log))

@@ -1,18 +1,22 @@
 """`snakelm preprocess`: Megatron's preprocess_data.py, with its flags."""
 
 import argparse
+import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
+from snakelm import __version__
 from snakelm.errors import UserError
 
 if TYPE_CHECKING:
-    from snakelm.data.tokenizer import Tokenizer
+    from snakelm.data.tokenizer import AnyTokenizer
 
+_MOST_PARTITIONS = 4096
 # Megatron's flags that would change the output in ways that we do not.
 _REFUSED = {
     "--split-sentences": "each document is one sequence",
@@ -20,8 +24,6 @@ _REFUSED = {
     "--lang": "sentences are not split",
     "--vocab-size": "the size is that of the vocabulary file",
     "--vocab-extra-ids": "no tokens are added to the vocabulary",
-    "--partitions": "one pair of files is written, in the input's order",
-    "--keep-sequential-samples": "the input's order is always kept",
     "--find-optimal-num-workers": "every core is used unless --workers says otherwise",
     "--workers-to-check": "every core is used unless --workers says otherwise",
     "--max-documents": "the whole input is read",
@@ -34,13 +36,14 @@ def preprocess(context: typer.Context) -> None:
     if options.workers:  # both encoders read this when they start their threads
         os.environ["RAYON_NUM_THREADS"] = str(min(options.workers, os.cpu_count() or 1))
 
-    from snakelm.data.corpus import tokenize_corpus
+    from snakelm.data.corpus import Tokenising
     from snakelm.data.markers import CorpusFile
+    from snakelm.data.reading import Reading
     from snakelm.data.sources import require_local_files
     from snakelm.data.unpack import unpack
 
     paths = [path for source in options.input for path in require_local_files(source, "--input")]
-    tokenizer = _tokenizer(options)
+    tokenizer, reading = _tokenizer(options), Reading(options.encoding, options.skip_bad_records)
     prefix = os.path.expanduser(options.output_prefix)  # noqa: PTH111 (Path drops a final slash)
     folder = Path(f"{prefix}_").parent
     folder.mkdir(parents=True, exist_ok=True)
@@ -49,13 +52,37 @@ def preprocess(context: typer.Context) -> None:
         files = unpack(packed, None, Path(scratch, "files"), archives_only=True)
         for key in options.json_keys:
             output = Path(f"{prefix}_{key}_document")
-            tokenize_corpus(files, tokenizer, output, key, options.append_eod)
+            task, shards = Tokenising(files, tokenizer, key, options.append_eod, reading), None
+            if options.partitions > 1:
+                shards = _shard_folder(output, paths, options, tokenizer)
+            task.write(output, options.partitions, shards)
 
 
-def _tokenizer(options: argparse.Namespace) -> "Tokenizer":
+def _shard_folder(
+    output: Path, inputs: list[Path], options: argparse.Namespace, tokenizer: "AnyTokenizer"
+) -> Path:
+    """It outlasts a kill, and is emptied if anything has changed that bears on its shards."""
+    from snakelm.data.store import stamp
+    from snakelm.files import write_text
+
+    files = [*inputs, options.vocab_file, options.merge_file, options.tokenizer_model]
+    stamps = [stamp(path.resolve()) for path in files if path]
+    flags = [options.append_eod, options.encoding, options.skip_bad_records, options.partitions]
+    settings = json.dumps([__version__, stamps, flags, tokenizer.end_id])
+    record = output.with_name(f".{output.name}.shards") / "settings.json"
+    if not record.is_file() or record.read_text(encoding="utf-8") != settings:
+        shutil.rmtree(record.parent, ignore_errors=True)
+        write_text(record, settings)
+    return record.parent
+
+
+def _tokenizer(options: argparse.Namespace) -> "AnyTokenizer":
+    from snakelm.data.pieces import PieceTokenizer
     from snakelm.data.store import DataStore
     from snakelm.data.tokenizer import Tokenizer
 
+    if options.tokenizer_type == "SentencePieceTokenizer":
+        return PieceTokenizer(options.tokenizer_model, options.end_token)
     if options.tokenizer_model:
         return Tokenizer.from_json(options.tokenizer_model, options.end_token)
     if options.vocab_file:
@@ -83,8 +110,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.error("give either --vocab and --merge-file, or --tokenizer-model")
     if options.tokenizer_type == "HuggingFaceTokenizer" and not options.tokenizer_model:
         parser.error("HuggingFaceTokenizer needs --tokenizer-model, the path of a tokenizer.json")
+    if options.tokenizer_type == "SentencePieceTokenizer" and not options.tokenizer_model:
+        parser.error("SentencePieceTokenizer needs --tokenizer-model, the path of its model")
     if options.workers is not None and options.workers < 1:
         parser.error(f"--workers should be at least 1, not {options.workers}")
+    if not 1 <= options.partitions <= _MOST_PARTITIONS:
+        parser.error(f"--partitions should be 1 to {_MOST_PARTITIONS}, not {options.partitions}")
     return options
 
 
@@ -97,12 +128,15 @@ def _parser() -> _Parser:
     add("--encoding", metavar="NAME", help="of the input, such as gb18030; default: UTF-8")
     add("--skip-bad-records", action="store_true", help="count and leave out, instead of stopping")
     add("--append-eod", action="store_true", help="end each document with the end token")
-    add("--tokenizer-type", choices=["GPT2BPETokenizer", "HuggingFaceTokenizer"])
+    kinds = ["GPT2BPETokenizer", "HuggingFaceTokenizer", "SentencePieceTokenizer"]
+    add("--tokenizer-type", choices=kinds)
     add("--vocab-file", "--vocab", type=Path, metavar="FILE", help="default: GPT-2's")
     add("--merge-file", type=Path, metavar="FILE", help="the merges that go with --vocab")
-    add("--tokenizer-model", type=Path, metavar="FILE", help="a tokenizer.json, instead of --vocab")
+    add("--tokenizer-model", type=Path, metavar="FILE", help="tokenizer.json or SentencePiece's")
     add("--end-token", default="<|endoftext|>", metavar="TOKEN", help="default: %(default)s")
     add("--workers", type=int, metavar="N", help="threads; default: one for each core")
+    add("--partitions", type=int, default=1, metavar="N", help="shards, which outlast a kill")
+    add("--keep-sequential-samples", action="store_true", help="accepted; the order is always kept")
     add("--dataset-impl", choices=["mmap"])
     add("--chunk-size", "--log-interval", type=int, metavar="N", help="accepted; without effect")
     add(

@@ -7,11 +7,21 @@ from snakelm.cli.options import DataDir
 
 
 def step(
-    name: str, run_file: Path, out: Path | None = None, data_dir: DataDir = Path("data")
+    name: str,
+    run_file: Path,
+    out: Path | None = None,
+    data_dir: DataDir = Path("data"),
+    entry: str = "",
+    shard: str = "",
 ) -> None:
-    """Run one step of the workflow. Its results go to --out, or else beside RUN_FILE."""
+    """Run one step of the workflow. Its results go to --out, or else beside RUN_FILE.
+
+    In a blend, it is for the data set that uses the store's --entry.
+    """
     from snakelm.config import RunFolder, load_run
     from snakelm.data.store import DataStore
 
     module = import_module(f"snakelm.steps.{name}")
-    module.run_step(load_run(run_file), RunFolder(out or run_file.parent), DataStore(data_dir))
+    store, folder = DataStore(data_dir), RunFolder(out or run_file.parent)
+    run = store.part_using(load_run(run_file), entry)
+    module.run_step(run, folder, store, *[shard] * bool(shard))

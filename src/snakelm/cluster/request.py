@@ -9,6 +9,7 @@ from snakelm.config import RunConfig
 from snakelm.config.nodes import NodeClass
 from snakelm.config.points import Point
 from snakelm.config.site import SITE_FILE, SiteConfig
+from snakelm.config.tokenizer import TrainedVocabulary
 from snakelm.errors import UserError
 from snakelm.models import Architecture, architecture_of
 from snakelm.perf.sizing import architecture_of_run
@@ -16,7 +17,7 @@ from snakelm.plan.memory import inference_memory, saving_bytes, training_memory
 
 DEVICE_STEPS = ("doctor", "pretrain", "sweep_point", "gemm_profile", "inference")
 _UNPACKING_STEPS = ("decompress", "decompress_weights")
-SUBMITTED_STEPS = (*_UNPACKING_STEPS, "preprocess", "convert", *DEVICE_STEPS)
+SUBMITTED_STEPS = (*_UNPACKING_STEPS, "vocabulary", "shard", "preprocess", "convert", *DEVICE_STEPS)
 
 _CPUS_PER_TASK = 8
 _LIMIT_MINUTES = 24 * 60
@@ -24,6 +25,7 @@ _BASE_MEMORY_GB = 6  # Python, PyTorch and a device's runtime
 _USABLE_MEMORY = 0.9  # of a node's: sites hold some back
 _ASSUMED_VOCABULARY = 65536  # until the tokenizer is there
 _DOCTOR_NODES = 2
+_GB_PER_SAMPLED_MEGABYTE = 0.15  # to train a vocabulary on text whose words never repeat
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,8 @@ def _weights_gb(run: RunConfig) -> float:
 
 def _memory_gb_per_task(step: str, run: RunConfig, has_devices: bool) -> float:
     """Without a device, the model too lies in the host's memory."""
+    if step == "vocabulary" and isinstance(run.tokenizer, TrainedVocabulary):
+        return 1 + _GB_PER_SAMPLED_MEGABYTE * run.tokenizer.sample_megabytes
     architecture = _architecture(run)
     if step in ("pretrain", "sweep_point"):
         needed = saving_bytes(run, architecture)
@@ -205,7 +209,7 @@ def _memory_gb_per_task(step: str, run: RunConfig, has_devices: bool) -> float:
 
 def _enough_minutes(step: str, run: RunConfig) -> float:
     """Slurm starts a short job sooner. This allows for storage as slow as 20 MB/s."""
-    if step in (*_UNPACKING_STEPS, "preprocess", "pretrain"):
+    if step in (*_UNPACKING_STEPS, "vocabulary", "shard", "preprocess", "pretrain"):
         return math.inf
     if step == "sweep_point":  # a minute a step, and as long again for the margin before the limit
         return 30 + 2 * run.train.steps

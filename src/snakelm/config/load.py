@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from snakelm.config.data import DataConfig
 from snakelm.config.paths import shipped_project
 from snakelm.config.run import SET_BY_EPOCHS, RunConfig
 from snakelm.config.section import dump_yaml, parse_yaml, read_yaml, suggest, validate
@@ -40,6 +41,9 @@ def _filled(data: dict[str, Any], place: str) -> dict[str, Any]:
             f"{place}.dataset: {name} is not in config/datasets.yaml. " + suggest(name, datasets)
         )
     entry = datasets[name]
+    if not data.keys() & {"prefix", "blend"}:  # so that a mistake is laid at the right file
+        own = {key: value for key, value in entry.items() if key not in data or key == "source"}
+        validate(DataConfig, own, "config/datasets.yaml", entry=name)
     if isinstance(entry.get("pairs"), dict) and isinstance(data.get("pairs"), dict):
         data = data | {"pairs": entry["pairs"] | data["pairs"]}
     return entry | data

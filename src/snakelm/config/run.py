@@ -25,6 +25,7 @@ from snakelm.config.measure import MeasureConfig
 from snakelm.config.model import ModelConfig, Probability
 from snakelm.config.section import Section, Seed
 from snakelm.config.sweep import SweepConfig
+from snakelm.config.tokenizer import TrainedVocabulary
 from snakelm.errors import UserError
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
@@ -221,6 +222,16 @@ class RunConfig(Section):
         has_length = self.train.epochs or self.train.steps != TrainConfig().steps
         if self.data is None and (has_length or self.parallel.ranks > 1):
             raise ValueError("train and parallel are for training, which needs a `data` section")
+        return self
+
+    @model_validator(mode="after")
+    def _check_vocabulary(self) -> "RunConfig":
+        has_text = self.trains and all(part.corpus.source for part in self.parts)
+        if isinstance(self.tokenizer, TrainedVocabulary) and not has_text:
+            raise ValueError(
+                "tokenizer.train_bpe learns from the text of a dataset or source. For token files "
+                "or weights, name the tokenizer that they were made with."
+            )
         return self
 
     @model_validator(mode="after")

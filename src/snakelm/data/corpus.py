@@ -1,18 +1,26 @@
-"""From corpus files to token files, in batches of bounded size."""
+"""From corpus files to token files, in batches of bounded size: at once, or shard by shard."""
 
+import shutil
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from snakelm.console import say
-from snakelm.data.documents import read_documents
-from snakelm.data.encoders import choose_encoder
-from snakelm.data.indexed import write_tokens
-from snakelm.data.markers import CorpusFile, total_bytes
+from snakelm.data.documents import read_shard
+from snakelm.data.encoders import Encoder, choose_encoder
+from snakelm.data.indexed import TokenFile, TokenWriter, write_tokens
+from snakelm.data.markers import CorpusFile, sole_writer, total_bytes
 from snakelm.data.progress import byte_progress
+from snakelm.data.reading import Reading, Tally
+from snakelm.data.shards import Shard
+from snakelm.data.summary import EMPTY, Tokenised
 from snakelm.data.tokenizer import AnyTokenizer
 from snakelm.errors import UserError
 
@@ -33,39 +41,130 @@ class Summary:
         return self.input_bytes / 1e6 / self.seconds
 
 
+@dataclass(frozen=True)
+class Tokenising:
+    """A corpus with all that determines its token files. Each document is one sequence."""
+
+    files: Sequence[CorpusFile]
+    tokenizer: AnyTokenizer
+    key: str = "text"
+    append_end: bool = True
+    reading: Reading = field(default_factory=Reading)
+
+    def write(
+        self, prefix: Path, shards: int = 1, folder: Path | None = None, record: bool = False
+    ) -> Tokenised:
+        """Write PREFIX.bin and PREFIX.idx, which are the same for any number of shards.
+
+        Shards that `folder` has already are used. It is removed at the end. With `record`,
+        what is returned is also kept beside the files.
+        """
+        folder = folder or prefix.with_name(f".{prefix.name}.shards")
+        parts = [self.write_shard(shard, folder) for shard in Shard.all_of(shards) if shards > 1]
+        with write_tokens(prefix, self.tokenizer.vocab_size) as writer:
+            for shard in Shard.all_of(len(parts)):
+                writer.add_files(folder / str(shard))
+            made = _added_up(parts) if parts else self._encode(Shard(1, 1), writer)
+            remarks = Tally(Counter(made.dropped), made.examples, made.replaced_surrogates)
+            empty = remarks.dropped.pop(EMPTY, 0)
+            if not writer.documents:
+                raise self._no_text(remarks)
+            if record:
+                made.write(Tokenised.beside(prefix))
+        shutil.rmtree(folder, ignore_errors=True)
+        wrote = f"Wrote {made.tokens:,} tokens of {made.documents:,} documents to {prefix}.bin"
+        wrote += f" in {made.seconds:.1f} s" + f"; left out {empty:,} empty" * bool(empty)
+        say(f"{wrote}\n{remarks.describe()}".strip())
+        return made
+
+    def write_shard(self, shard: Shard, folder: Path) -> Tokenised:
+        """Unless it is there. Its record is written last, and stands for all of it."""
+        prefix = folder / str(shard)
+        with sole_writer(prefix):
+            with suppress(UserError):  # it is missing or damaged
+                made = Tokenised.read(Tokenised.beside(prefix))
+                if made.tokens == len(TokenFile(prefix).tokens):
+                    return made
+            for leftover in folder.glob(f".{shard}.*.partial"):
+                leftover.unlink()
+            with write_tokens(prefix, self.tokenizer.vocab_size) as writer:
+                made = self._encode(shard, writer)
+            made.write(Tokenised.beside(prefix))
+        say(f"Shard {shard.number} of {shard.total} has {made.tokens:,} tokens")
+        return made
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        encoder, why = choose_encoder(self.tokenizer)
+        say(f"Tokenising with {encoder.name}" + (f", the slow way: {why}" if why else ""))
+        return encoder
+
+    def _encode(self, shard: Shard, writer: TokenWriter) -> Tokenised:
+        """One batch is encoded while the next is read, and the one before is written."""
+        started, encoder, tally = time.perf_counter(), self._encoder, Tally()
+        seen = text_bytes = 0
+        with (
+            byte_progress("Tokenising", total_bytes(self.files) // shard.total) as advance,
+            ThreadPoolExecutor(1) as background,
+        ):
+            place = shard.number - 1, shard.total
+            texts = read_shard(self.files, self.key, *place, advance, self.reading, tally)
+            pending = background.submit(lambda: (np.empty(0, int), np.empty(0, int)))
+            for batch in in_batches(texts, encoder.batch_characters // 2):
+                seen += len(batch)
+                text_bytes += sum(len(t) if t.isascii() else len(t.encode()) for t in batch)
+                previous, pending = pending, background.submit(encoder.encode, batch)
+                self._add(*previous.result(), writer)
+            self._add(*pending.result(), writer)
+        return Tokenised(
+            encoder=encoder.name,
+            documents=writer.documents,
+            tokens=writer.tokens,
+            text_bytes=text_bytes,
+            dropped=tally.dropped + Counter({EMPTY: seen - writer.documents}),
+            examples=tally.examples,
+            replaced_surrogates=tally.replaced_surrogates,
+            seconds=time.perf_counter() - started,
+        )
+
+    def _add(self, ids: np.ndarray, lengths: np.ndarray, writer: TokenWriter) -> None:
+        lengths = lengths[lengths > 0]
+        if self.append_end:
+            ids, lengths = np.insert(ids, np.cumsum(lengths), self.tokenizer.end_id), lengths + 1
+        writer.add_many(ids, lengths)
+
+    def _no_text(self, remarks: Tally) -> UserError:
+        first, *others = self.files
+        named = first.name + f" and {len(others):,} more files" * bool(others)
+        message = f"there is no text in {named}. Check the source.\n{remarks.describe()}"
+        return UserError(message.strip())
+
+
+def _added_up(shards: Sequence[Tokenised]) -> Tokenised:
+    return Tokenised(
+        encoder=shards[0].encoder,
+        documents=sum(shard.documents for shard in shards),
+        tokens=sum(shard.tokens for shard in shards),
+        text_bytes=sum(shard.text_bytes or 0 for shard in shards),
+        dropped=sum((Counter(shard.dropped) for shard in shards), Counter()),
+        examples={k: v for shard in reversed(shards) for k, v in shard.examples.items()},
+        replaced_surrogates=sum(shard.replaced_surrogates for shard in shards),
+        seconds=sum(shard.seconds for shard in shards),
+    )
+
+
 def tokenize_corpus(
     files: Sequence[CorpusFile],
     tokenizer: AnyTokenizer,
     prefix: Path,
     key: str = "text",
     append_end: bool = True,
+    reading: Reading | None = None,
 ) -> Summary:
     """Write PREFIX.bin and PREFIX.idx, with one sequence for each document that has tokens."""
-    started = time.perf_counter()
-    encoder, why_slow = choose_encoder(tokenizer)
-    say(f"Tokenising with {encoder.name}" + (f", the slow way: {why_slow}" if why_slow else ""))
-    input_bytes, documents = total_bytes(files), 0
-    with (
-        write_tokens(prefix, tokenizer.vocab_size) as writer,
-        byte_progress("Tokenising", input_bytes) as advance,
-    ):
-        texts = (text for file in files for text in read_documents(file, key, advance))
-        for batch in in_batches(texts, encoder.batch_characters):
-            documents += len(batch)
-            ids, lengths = encoder.encode(batch)
-            lengths = lengths[lengths > 0]
-            if append_end:
-                ids, lengths = np.insert(ids, np.cumsum(lengths), tokenizer.end_id), lengths + 1
-            writer.add_many(ids, lengths)
-        if not writer.documents:
-            others = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
-            raise UserError(f"there is no text in {files[0].name}{others}. Check the source.")
-    empty, seconds = documents - writer.documents, time.perf_counter() - started
-    say(
-        f"Wrote {writer.tokens:,} tokens of {writer.documents:,} documents to {prefix}.bin "
-        f"in {seconds:.1f} s" + (f"; left out {empty:,} empty" if empty else "")
-    )
-    return Summary(encoder.name, writer.documents, empty, writer.tokens, input_bytes, seconds)
+    made = Tokenising(files, tokenizer, key, append_end, reading or Reading()).write(prefix)
+    empty, size = made.dropped.get(EMPTY, 0), total_bytes(files)
+    return Summary(made.encoder, made.documents, empty, made.tokens, size, made.seconds)
 
 
 def in_batches(texts: Iterable[str], characters: int, multiple: int = 1) -> Iterator[list[str]]:

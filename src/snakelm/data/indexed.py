@@ -5,8 +5,9 @@ bytes (int64), and the first sequence of each document followed by their total (
 """
 
 import hashlib
+import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -24,6 +25,7 @@ _UINT16, _INT32 = 8, 4
 _UINT16_VOCAB_LIMIT = 65500  # Megatron's, although 65536 would fit
 _CHUNK = 1 << 20  # sequences handled at once
 _FINGERPRINT_WINDOWS, _FINGERPRINT_WINDOW = 256, 1 << 15
+_CHECKED_WINDOWS, _CHECKED_WINDOW = 256, 1 << 18
 _REMEDY = "Copy the .bin and .idx files again, or delete them and preprocess again."
 
 
@@ -75,6 +77,20 @@ class TokenFile:
                 digest.update(window.astype("<i4").tobytes())
         return digest.hexdigest()[:32]
 
+    def check_vocabulary(self, vocab_size: int) -> None:
+        """It reads every token up to 67 million, and evenly spread parts beyond."""
+        for window in spread_windows(self.tokens, _CHECKED_WINDOWS, _CHECKED_WINDOW):
+            self.check_ids(window, vocab_size)
+
+    def check_ids(self, ids: np.ndarray, vocab_size: int) -> None:
+        """Refuse these files if `ids`, which came from them, do not fit the vocabulary."""
+        for extreme in (int(ids.max()), int(ids.min())):
+            if not 0 <= extreme < vocab_size:
+                raise UserError(
+                    f"{self.prefix}.bin holds the id {extreme}, outside a vocabulary of "
+                    f"{vocab_size}. Set tokenizer to the one that made this file."
+                )
+
     def _start(self, sequence: int) -> int:
         if sequence == len(self):
             return len(self.tokens)
@@ -91,6 +107,12 @@ class TokenFile:
                 sequence = first + int(wrong.argmax())
                 raise UserError(f"{index} is damaged at sequence {sequence:,}. {_REMEDY}")
         return size
+
+
+def joint_fingerprint(files: Sequence[TokenFile]) -> str:
+    """Of a blend's token files, in their order. That of one pair alone is its own."""
+    each = [tokens.fingerprint() for tokens in files]
+    return each[0] if len(each) == 1 else hashlib.sha256(" ".join(each).encode()).hexdigest()[:32]
 
 
 def spread_windows(values: np.ndarray, count: int, width: int) -> Iterator[np.ndarray]:
@@ -123,6 +145,17 @@ class TokenWriter:
         self._index.write(np.ascontiguousarray(lengths, "<i4").data)
         self.documents += len(lengths)
         self.tokens += len(ids)
+
+    def add_files(self, prefix: Path) -> None:
+        """Append the documents of token files that were written for the same vocabulary."""
+        other = TokenFile(prefix)
+        if other.tokens.dtype != self._dtype:
+            raise UserError(f"{prefix}.idx was made for another vocabulary. {_REMEDY}")
+        with token_paths(prefix)[0].open("rb") as data:  # what is mapped would stay in memory
+            shutil.copyfileobj(data, self._data, 1 << 20)
+        self._index.write(other.lengths.data)
+        self.documents += len(other)
+        self.tokens += len(other.tokens)
 
     def _finish_index(self) -> None:
         index, count, size = self._index, self.documents, 0

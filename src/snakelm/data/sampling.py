@@ -51,7 +51,7 @@ class SampleOrder:
                 f"{len(tokens):,} documents has {available:,} tokens, and one sample needs "
                 f"{seq_length + 1:,}. Add documents, lower model.seq_length, or change data.split."
             )
-        self._tokens, self._sequences, self._seq_length = tokens, sequences, seq_length
+        self.tokens, self._sequences, self._seq_length = tokens, sequences, seq_length
         self._seed = seed
         self._bounds = [0, *accumulate(segments)]
         self._built: dict[int, _Segment] = {}
@@ -65,6 +65,10 @@ class SampleOrder:
         number = bisect_right(self._bounds, position) - 1
         return self._segment(number).sample(position - self._bounds[number])
 
+    def locate(self, position: int) -> tuple["SampleOrder", int]:
+        """As a blend's, which has this one alone."""
+        return self, position
+
     def _segment(self, number: int) -> "_Segment":
         if number not in self._built:
             # The one before stays, since a batch may lie across the boundary.
@@ -72,7 +76,7 @@ class SampleOrder:
             random = np.random.RandomState([self._seed, number] if number else self._seed)
             samples = self._bounds[number + 1] - self._bounds[number]
             self._built[number] = _Segment(
-                self._tokens, self._sequences, self._seq_length, samples, random
+                self.tokens, self._sequences, self._seq_length, samples, random
             )
         return self._built[number]
 
@@ -144,11 +148,6 @@ def count_tokens(tokens: TokenFile, sequences: range, vocab_size: int, limit: in
     width = max(1, min(_COUNTING_WINDOW, limit // 64), limit >> 10)
     counts = np.zeros(vocab_size, np.int64)
     for window in spread_windows(span, -(-limit // width), width):
-        for extreme in (int(window.min()), int(window.max())):
-            if not 0 <= extreme < vocab_size:
-                raise UserError(
-                    f"{tokens.prefix}.bin holds the id {extreme:,}, outside a vocabulary of "
-                    f"{vocab_size:,}. Set tokenizer to the one that made this file."
-                )
+        tokens.check_ids(window, vocab_size)
         counts += np.bincount(window.astype(np.intp), minlength=vocab_size)
     return counts

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from snakelm.config import DataConfig, RunConfig, TokenizerFiles
 from snakelm.config.paths import STEPS
-from snakelm.config.run import TokenizerConfig
+from snakelm.config.tokenizer import TokenizerConfig, TrainedVocabulary
 from snakelm.data import sources
 from snakelm.data.weights import check_weights_source, hub_name, is_archive, local_weights
 from snakelm.errors import MissingInput
@@ -51,14 +51,25 @@ class DataStore:
         name = tokenizer if isinstance(tokenizer, str) else "own"
         return self.root / "tokenizers" / _key(name, _tokenizer_settings(tokenizer))
 
+    def tokenizer_of(self, run: RunConfig) -> Path:
+        """The folder of the run's tokenizer, which may be one that is trained on its corpus."""
+        if not isinstance(run.tokenizer, TrainedVocabulary):
+            return self.tokenizer(run.tokenizer)
+        name = f"bpe{run.tokenizer.train_bpe}"
+        return self.root / "vocabularies" / _key(name, _vocabulary_settings(run))
+
     def token_prefix(self, run: RunConfig) -> Path:
         """The run's .bin and .idx files, without the extension."""
         data = run.corpus
         if data.prefix is not None:
             return Path(data.prefix).expanduser()
         corpus = _source_settings(data), data.members, data.text_key, *_optional_settings(data)
-        key = _key(_corpus_name(data), corpus, _tokenizer_settings(run.tokenizer))
+        key = _key(_corpus_name(data), corpus, _vocabulary_settings(run))
         return self.root / "tokens" / key / "text_document"
+
+    def token_prefixes(self, run: RunConfig) -> list[Path]:
+        """One for each data set of a blend."""
+        return [self.token_prefix(part) for part in run.parts]
 
     def downloaded_weights(self, weights: str) -> Path:
         """The marker that lists the files of a model to start from, as they came."""
@@ -77,18 +88,31 @@ class DataStore:
         return Path(weights).expanduser()
 
     def entries(self, run: RunConfig) -> dict[str, Path]:
-        """The folder that each shared rule makes for a run."""
-        entries = {"tokenizer": self.tokenizer(run.tokenizer)}
+        """The folder that each shared rule makes for a run. Of a blend, ask for each part's."""
+        rule = "vocabulary" if isinstance(run.tokenizer, TrainedVocabulary) else "tokenizer"
+        entries = {rule: self.tokenizer_of(run)}
         if run.weights:
             folder = self.downloaded_weights(run.weights).parent
             entries |= {"download_weights": folder, "decompress_weights": folder}
-        if run.data and run.data.prefix is None:
+        if run.data and run.data.source is not None:
             entries |= {
                 "download": self.downloaded(run.data).parent,
                 "decompress": self.decompressed(run.data).parent,
                 "preprocess": self.token_prefix(run).parent,
             }
         return entries
+
+    def all_entries(self, run: RunConfig) -> list[tuple[str, Path]]:
+        """Each rule with its folder, for every data set of a blend too."""
+        each = (entry for part in run.parts or [run] for entry in self.entries(part).items())
+        return list(dict.fromkeys(each))
+
+    def part_using(self, run: RunConfig, key: str) -> RunConfig:
+        """The part of a blend that the entry `key` is made for, or else the run itself."""
+        for part in run.parts if run.data and run.data.blend else ():
+            if key in (folder.name for folder in self.entries(part).values()):
+                return part
+        return run
 
     def events(self, run: RunConfig) -> dict[str, Path]:
         """The event file of each step that prepares the run's corpus, or else its weights."""
@@ -100,8 +124,8 @@ def check_local_inputs(run: RunConfig, with_weights: bool = True) -> None:
     """Refuse a run that names a missing file or an impossible source."""
     if run.weights and with_weights:
         check_weights_source(run.weights)
-    if run.data:
-        _check_corpus(run.data)
+    for number, part in enumerate(run.parts):
+        _check_corpus(part.corpus, f"data.blend.{number}" if run.corpus.blend else "data")
     for key, path in _tokenizer_files(run.tokenizer).items():
         _require_file(
             f"tokenizer.{key}", path, _ICETK_REMEDY if key == "icetk" else "Check the path"
@@ -110,8 +134,8 @@ def check_local_inputs(run: RunConfig, with_weights: bool = True) -> None:
         _require_file(f"inference.{key}", path, "Check the path")
 
 
-def _check_corpus(data: DataConfig) -> None:
-    for key, source in _sources(data).items():
+def _check_corpus(data: DataConfig, place: str) -> None:
+    for key, source in _sources(data, place).items():
         if sources.is_remote(source):
             sources.parse_remote(sources.numbered_sources(source)[0], key)
         else:
@@ -119,15 +143,16 @@ def _check_corpus(data: DataConfig) -> None:
     if data.source is None:
         for extension in (".bin", ".idx"):
             remedy = "Give the name that the .bin and .idx files share, without the extension"
-            _require_file("data.prefix", f"{data.prefix}{extension}", remedy)
+            _require_file(f"{place}.prefix", f"{data.prefix}{extension}", remedy)
 
 
 def local_inputs(run: RunConfig) -> list[Path]:
     """The user's own files that a run reads."""
-    origins, prefix = (_sources(run.data), run.data.prefix) if run.data else ({}, None)
+    parts = run.data.parts if run.data else []
+    origins = [source for data in parts for source in _sources(data).values()]
     named = [*_tokenizer_files(run.tokenizer).values(), *run.inference.files().values()]
-    named += [f"{prefix}{extension}" for extension in (".bin", ".idx") if prefix]
-    local = [source for source in origins.values() if source and not sources.is_remote(source)]
+    named += [data.prefix + end for data in parts for end in (".bin", ".idx") if data.prefix]
+    local = [source for source in origins if source and not sources.is_remote(source)]
     corpus = [path for source in local for path in sources.local_files(source)]
     weights = local_weights(run.weights) if run.weights else []
     return [*(Path(name).expanduser() for name in named), *corpus, *weights]
@@ -137,6 +162,9 @@ def corpus_signature(data: DataConfig | None) -> object:
     """Differs for most other corpora, but not for a copy of this one. It reads no content."""
     if data is None:
         return None
+    if data.blend:  # its weights are compared as settings
+        each = [corpus_signature(part) for part in data.parts]
+        return each if len(each) > 1 else each[0]
     if data.source and sources.is_remote(data.source):
         origin: object = data.sha256 or sources.without_secrets(data.source)
     else:
@@ -148,6 +176,8 @@ def corpus_signature(data: DataConfig | None) -> object:
 def tokenizer_signature(tokenizer: TokenizerConfig) -> object:
     if isinstance(tokenizer, str):
         return tokenizer
+    if isinstance(tokenizer, TrainedVocabulary):
+        return tokenizer.model_dump()
     paths = [Path(path).expanduser() for path in _tokenizer_files(tokenizer).values()]
     return [sha256_of(path) for path in paths if path.is_file()], tokenizer.end_token
 
@@ -170,8 +200,8 @@ def _corpus_name(data: DataConfig) -> str:
     return Path(sources.without_secrets(data.source or "").removeprefix("pypi:")).name
 
 
-def _sources(data: DataConfig) -> dict[str, str]:
-    named = {"data.source": data.source, "data.pairs.validation": data.validation_source}
+def _sources(data: DataConfig, place: str = "data") -> dict[str, str]:
+    named = {f"{place}.source": data.source, f"{place}.pairs.validation": data.validation_source}
     return {key: source for key, source in named.items() if source is not None}
 
 
@@ -194,13 +224,21 @@ def _optional_settings(data: DataConfig) -> list[object]:
 
 
 def _tokenizer_files(tokenizer: TokenizerConfig) -> dict[str, str]:
-    if not isinstance(tokenizer, TokenizerFiles):
-        return {}
-    return tokenizer.model_dump(include={"vocab", "merges", "file", "icetk"}, exclude_none=True)
+    return tokenizer.paths() if isinstance(tokenizer, TokenizerFiles) else {}
+
+
+def _vocabulary_settings(run: RunConfig) -> object:
+    if not isinstance(run.tokenizer, TrainedVocabulary):
+        return _tokenizer_settings(run.tokenizer)
+    corpora = [
+        (_source_settings(data), data.members, data.text_key, *_optional_settings(data))
+        for data in (part.corpus for part in run.whole.parts)
+    ]
+    return run.tokenizer.model_dump(), corpora
 
 
 def _tokenizer_settings(tokenizer: TokenizerConfig) -> object:
-    if isinstance(tokenizer, str):
+    if not isinstance(tokenizer, TokenizerFiles):
         return tokenizer
     paths = _tokenizer_files(tokenizer).values()
     return [stamp(Path(path).expanduser()) for path in paths], tokenizer.end_token

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.config import RunConfig, RunFolder
 from snakelm.data import sources
+from snakelm.data.shards import shard_count
 from snakelm.data.store import DataStore
 from snakelm.data.weights import hub_name, is_archive, local_weights
 from snakelm.models import Architecture
@@ -19,6 +20,11 @@ _TEXT_BYTES_PER_TOKEN = 4  # of English, under GPT-2's tokenizer
 _EXPANSION = 4  # of compressed text
 _COMPRESSED = (".gz", ".tgz", ".xz", ".bz2", ".zst", ".zip", ".whl")
 _SHORT_IDS = 65500  # below this size of vocabulary, a token takes two bytes
+_MAKERS = {
+    "downloaded corpus": "download",
+    "unpacked corpus": "decompress",
+    "token files": "preprocess",
+}
 
 
 class DiskItem(BaseModel):
@@ -128,23 +134,41 @@ def _weights_bytes(run: RunConfig, architecture: Architecture) -> int:
 def _shared(
     run: RunConfig, architecture: Architecture, store: DataStore | None
 ) -> Iterator[_Entry]:
-    def entry(name: str, marker: Path | None, expected: int | None) -> _Entry:
-        there = _bytes_in(marker.parent) if marker else 0
-        return name, there if marker and marker.is_file() else expected, there
-
     if run.weights and (hub_name(run.weights) or is_archive(run.weights)):
         name = "downloaded weights" if hub_name(run.weights) else "unpacked weights"
         size = _sum_of(local_weights(run.weights)) or _weights_bytes(run, architecture)
-        yield entry(name, store.ready_weights(run.weights) if store else None, size)
-    if not run.data or run.data.source is None:
-        return
+        yield _entry(name, store.ready_weights(run.weights) if store else None, size)
+    # The data sets of a blend are added up, and what two of them share counts once.
+    names, found = store or DataStore(Path()), dict[str, dict[Path, _Entry]]()
+    for part in run.parts:
+        for each in _corpus(part, architecture, store) if part.corpus.source else ():
+            found.setdefault(each[0], {})[names.entries(part)[_MAKERS[each[0]]]] = each
+    for name, entries in found.items():
+        peaks = [peak for _, peak, _ in entries.values() if peak is not None]
+        if len(peaks) < len(entries):
+            yield name, None, 0
+        yield (
+            name,
+            sum(peaks),
+            sum(there for _, peak, there in entries.values() if peak is not None),
+        )
 
-    data, origins = run.data, list(filter(None, [run.data.source, run.data.validation_source]))
+
+def _entry(name: str, marker: Path | None, expected: int | None) -> _Entry:
+    there = _bytes_in(marker.parent) if marker else 0
+    return name, there if marker and marker.is_file() else expected, there
+
+
+def _corpus(
+    run: RunConfig, architecture: Architecture, store: DataStore | None
+) -> Iterator[_Entry]:
+    data = run.corpus
+    origins = list(filter(None, [data.source, data.validation_source]))
     files = [path for o in origins if not sources.is_remote(o) for path in sources.local_files(o)]
     is_known = True
     if any(map(sources.is_remote, origins)):
         marker = store.downloaded(data) if store else None
-        yield entry("downloaded corpus", marker, None)
+        yield _entry("downloaded corpus", marker, None)
         is_known = bool(marker and marker.is_file())
         if marker and is_known:
             files += _files_in(marker.with_name("files"))
@@ -152,12 +176,14 @@ def _shared(
     unpacked = _EXPANSION * packed + _sum_of([path for path in files if path.suffix == ".tar"])
     plain = _sum_of([path for path in files if path.suffix not in (*_COMPRESSED, ".tar")])
     marker = store.decompressed(data) if store else None
-    corpus = entry("unpacked corpus", marker, unpacked if is_known else None)
+    corpus = _entry("unpacked corpus", marker, unpacked if is_known else None)
     yield corpus
     tokens = (plain + (corpus[1] or 0)) // _TEXT_BYTES_PER_TOKEN
     size = tokens * (2 if architecture.vocab_size < _SHORT_IDS else 4)
+    if shard_count(run, store or DataStore(Path())) > 1:  # shards stay until they are merged
+        size *= 2
     marker = store.token_prefix(run).with_suffix(".idx") if store else None
-    yield entry("token files", marker, size if is_known else None)
+    yield _entry("token files", marker, size if is_known else None)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -1,56 +1,88 @@
 """Turn the corpus into token files."""
 
+from collections import Counter
 from pathlib import Path
 
-from snakelm.config import RunConfig, RunFolder
-from snakelm.data.corpus import tokenize_corpus
+from snakelm.config import DataConfig, RunConfig, RunFolder
+from snakelm.data.corpus import Tokenising
 from snakelm.data.indexed import token_paths
-from snakelm.data.markers import part_files, remove_leftovers, sole_writer
+from snakelm.data.markers import part_files, remove_leftovers, sole_writer, total_bytes
 from snakelm.data.pairs import held_out_prefix, tokenize_pairs
+from snakelm.data.reading import Reading, Tally
+from snakelm.data.shards import shard_count, shard_folder
 from snakelm.data.store import DataStore, check_local_inputs
+from snakelm.data.summary import EMPTY, Tokenised
 from snakelm.data.tokenizer import load_tokenizer
-from snakelm.data.vocabulary import stored_tokenizer
 from snakelm.steps.decompress import corpus_files
+from snakelm.steps.tokenizer import tokenizer_folder
 from snakelm.tracking.events import log_step
 
 
 def prepare(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     """Make whatever training needs and the store lacks: the tokenizer, and the token files."""
     check_local_inputs(run, with_weights=False)
-    stored_tokenizer(run.tokenizer, store)
+    tokenizer_folder(run, store)
     run_step(run, folder, store)
 
 
 def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
-    prefix = store.token_prefix(run)
-    if run.corpus.prefix is not None or _is_complete(prefix):
-        return
-    tokenizer_folder = stored_tokenizer(run.tokenizer, store)
-    files = corpus_files(run, store)
+    for part in run.parts:
+        if part.corpus.prefix is None and not _is_complete(store.token_prefix(part)):
+            _make_token_files(part, store)
+
+
+def tokenising_of(run: RunConfig, store: DataStore) -> Tokenising:
+    data, tokenizer = run.corpus, load_tokenizer(tokenizer_folder(run, store))
+    reading = Reading(data.encoding, data.bad_records == "skip")
+    return Tokenising(corpus_files(run, store), tokenizer, data.text_key, reading=reading)
+
+
+def _make_token_files(run: RunConfig, store: DataStore) -> None:
+    prefix, task = store.token_prefix(run), tokenising_of(run, store)
     with sole_writer(prefix):
         if _is_complete(prefix):
             return
         remove_leftovers(prefix.parent)
-        params = {"tokenizer": tokenizer_folder.name, "text_key": run.corpus.text_key}
+        params = {
+            "tokenizer": tokenizer_folder(run, store).name,
+            "text_key": run.corpus.text_key,
+        }
         with log_step(store.events(run)["preprocess"], params) as log:
-            tokenizer = load_tokenizer(tokenizer_folder)
-            if run.corpus.pairs is None:
-                summary = tokenize_corpus(files, tokenizer, prefix, run.corpus.text_key)
+            training, held_out = part_files(task.files)
+            if held_out:  # first, since the others stand for the whole entry
+                apart = held_out_prefix(prefix)
+                pairs = tokenize_pairs(held_out, task.tokenizer, apart, run.corpus)
+                log.metrics["validation_pairs"] = pairs.documents
+            if run.corpus.pairs:
+                made = _write_pairs(task, prefix, run.corpus)
             else:
-                training, held_out = part_files(files)
-                if held_out:  # first, since the others stand for the whole entry
-                    apart = tokenize_pairs(held_out, tokenizer, held_out_prefix(prefix), run.corpus)
-                    log.metrics["validation_pairs"] = apart.documents
-                summary = tokenize_pairs(training, tokenizer, prefix, run.corpus)
-            log.emit("encoder", name=summary.encoder)
+                shards = shard_count(run, store)
+                made = task.write(prefix, shards, shard_folder(prefix), record=True)
+            log.emit("encoder", name=made.encoder)
             log.metrics.update(
-                files=len(files),
-                bytes=summary.input_bytes,
-                documents=summary.documents,
-                empty_documents=summary.empty_documents,
-                tokens=summary.tokens,
-                megabytes_per_second=summary.megabytes_per_second,
+                files=len(task.files),
+                bytes=total_bytes(training),
+                documents=made.documents,
+                empty_documents=made.dropped.get(EMPTY, 0),
+                tokens=made.tokens,
+                megabytes_per_second=total_bytes(training) / 1e6 / made.seconds,
             )
+
+
+def _write_pairs(task: Tokenising, prefix: Path, data: DataConfig) -> Tokenised:
+    tally = Tally()
+    summary = tokenize_pairs(part_files(task.files)[0], task.tokenizer, prefix, data, tally)
+    made = Tokenised(
+        encoder=summary.encoder,
+        documents=summary.documents,
+        tokens=summary.tokens,
+        dropped=tally.dropped + Counter({EMPTY: summary.empty_documents}),
+        examples=tally.examples,
+        replaced_surrogates=tally.replaced_surrogates,
+        seconds=summary.seconds,
+    )
+    made.write(Tokenised.beside(prefix))
+    return made
 
 
 def _is_complete(prefix: Path) -> bool:

@@ -9,6 +9,7 @@ from snakelm.data.weights import check_weights_source
 from snakelm.launch.stop import EXIT_STOPPED_EARLY
 from snakelm.steps.decompress_weights import weights_folder
 from snakelm.steps.preprocess import prepare
+from snakelm.steps.vocabulary import check_same_vocabulary
 from snakelm.train import train
 from snakelm.train.job import check_resumable, flat_settings
 
@@ -19,10 +20,11 @@ def run_step(
     started = time.time()
     check_resumable(folder, flat_settings(run))  # before a download that might take an hour
     prepare(run, folder, store)
+    check_same_vocabulary(run, folder, store)
     weights = None
     if run.weights and not list_checkpoints(folder.checkpoints):
         check_weights_source(run.weights)
         weights = weights_folder(run.weights, store)
-    tokens, tokenizer = store.token_prefix(run), store.tokenizer(run.tokenizer)
+    tokens, tokenizer = store.token_prefixes(run), store.tokenizer_of(run)
     if not train(run, folder.root, tokens, tokenizer, started, weights, timing_only):
         raise SystemExit(EXIT_STOPPED_EARLY)

@@ -10,6 +10,7 @@ from snakelm.checkpoint.manifest import MANIFEST, Manifest, TrainingState, list_
 from snakelm.config import ModelConfig, RunConfig, RunFolder, TrainConfig
 from snakelm.config.model import T5_KEYS
 from snakelm.config.run import SET_BY_EPOCHS
+from snakelm.data.blending import shares_of
 from snakelm.data.sources import without_secrets
 from snakelm.errors import UserError
 from snakelm.launch.stop import DEADLINE_VARIABLE
@@ -29,6 +30,7 @@ FIXED_KEYS = (
     "model.norm_epsilon",
     *(f"model.{key}" for key in T5_KEYS),
     "data.split",
+    "data.blend.weights",
     "train.seed",
     "weights",
 )
@@ -46,6 +48,11 @@ class Job:
     started: float
     weights: Path | None = None  # the folder of a model to start from
     timing_only: bool = False  # nothing is saved
+    later_prefixes: tuple[Path, ...] = ()  # of the data sets that a blend has after its first
+
+    @property
+    def token_prefixes(self) -> tuple[Path, ...]:
+        return self.token_prefix, *self.later_prefixes
 
     @property
     def deadline(self) -> float:
@@ -82,6 +89,8 @@ def flat_settings(run: RunConfig) -> dict[str, Any]:
     split = ",".join(f"{share / sum(shares):g}" for share in shares)
     if run.data and run.data.validation_source:
         flat[HELD_OUT_KEY] = without_secrets(run.data.validation_source)
+    if run.data and len(weights := run.data.weights) > 1:
+        flat["data.blend.weights"] = ",".join(map(str, shares_of(weights)))
     return flat | {"data.split": split, "weights": run.weights or "random"}
 
 

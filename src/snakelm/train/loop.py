@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import time
+import zlib
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -52,6 +53,7 @@ def train_this_rank(job: Job) -> bool:
         refused = mesh.rank == 0 and not on_first_rank.enter_context(try_lock(folder))
         if mesh.sum([refused])[0]:
             raise folder_in_use(folder)
+        _check_same_data(job, mesh)
         with guard(folder.root / ".failures", mesh) as watchdog:
             watchdog.tick(io=True)
             trainer, notices = _restore(job, mesh)
@@ -61,6 +63,16 @@ def train_this_rank(job: Job) -> bool:
             for notice in notices:
                 journal.notice(notice)
             return _Loop(job, trainer, journal, watchdog).run()
+
+
+def _check_same_data(job: Job, mesh: Mesh) -> None:
+    """Each node may read a copy of its own."""
+    rows = mesh.table([zlib.crc32(job.data_fingerprint.encode())])
+    if others := sum(row != rows[0] for row in rows):
+        raise UserError(
+            f"{others} of the ranks have other tokens in {job.token_prefix}.bin than the first "
+            "rank. Copy the same .bin and .idx files to every node."
+        )
 
 
 def _restore(job: Job, mesh: Mesh) -> tuple[Trainer, list[str]]:
@@ -96,7 +108,7 @@ def _restore(job: Job, mesh: Mesh) -> tuple[Trainer, list[str]]:
         "snakelm": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
-        "token_files": str(job.token_prefix),
+        "token_files": ", ".join(map(str, job.token_prefixes)),
         "data_fingerprint": job.data_fingerprint,
         **{key: os.environ[name] for key, name in _PROVENANCE.items() if name in os.environ},
     }

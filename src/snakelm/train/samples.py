@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
+from snakelm.data.blending import BlendedOrder, shares_of
 from snakelm.data.indexed import TokenFile
 from snakelm.data.pairs import PairOrder, held_out_prefix
 from snakelm.data.sampling import SampleOrder, count_tokens, split_ranges
@@ -17,6 +18,8 @@ from snakelm.train.job import Job
 
 _UNIGRAM_TOKENS = 50_000_000
 _SAMPLES_AT_ONCE = 256
+
+_Order = SampleOrder | BlendedOrder
 
 
 def stack_examples(
@@ -42,6 +45,10 @@ class AnyCorpus(Protocol):
         """In one epoch."""
 
     @property
+    def samples_by_data_set(self) -> list[int]:
+        """In one epoch of each."""
+
+    @property
     def validation_samples(self) -> int:
         """How many `train.eval_batches` asks for."""
 
@@ -54,55 +61,88 @@ class AnyCorpus(Protocol):
     def unigram_loss(self, samples: int) -> float | None: ...
 
 
+class _DataSet(NamedTuple):
+    tokens: TokenFile
+    weight: float
+    train: range
+    valid: range
+
+
 class Corpus:
-    """Documents, joined and cut into samples."""
+    """Documents, joined and cut into samples: of one data set, or of each in a blend."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._architecture = job, job.architecture
-        self._tokens = TokenFile(job.token_prefix)
-        self._train, self._valid, _ = split_ranges(job.run.corpus.split_shares, len(self._tokens))
+        self._job, self._architecture, data = job, job.architecture, job.run.corpus
+        self._sets = [
+            _DataSet(tokens, weight, *split_ranges(data.split_shares, len(tokens))[:2])
+            for tokens, weight in zip(map(TokenFile, job.token_prefixes), data.weights, strict=True)
+        ]
+        length = self._architecture.text_length
+        self._validating = [s for s in self._sets if len(s.tokens.span(s.valid)) >= length]
         self.training([])  # refuses a corpus that is too short
 
     @property
     def can_validate(self) -> bool:
-        return len(self._tokens.span(self._valid)) >= self._architecture.text_length
+        return bool(self._validating)
+
+    @property
+    def left_out_of_validation(self) -> list[int]:
+        """The data sets, by number, whose validation split is shorter than a sample."""
+        return [number for number, each in enumerate(self._sets) if each not in self._validating]
 
     @property
     def training_samples(self) -> int:
-        return self._samples_in(self._train)
+        return sum(self.samples_by_data_set)
+
+    @property
+    def samples_by_data_set(self) -> list[int]:
+        return [self._samples_in(each.tokens, each.train) for each in self._sets]
 
     @property
     def validation_samples(self) -> int:
         train = self._job.run.train
         batches = train.eval_batches if self.can_validate else 0
         if batches == "all":
-            batches = math.ceil(self._samples_in(self._valid) / train.global_batch_size)
+            samples = sum(self._samples_in(each.tokens, each.valid) for each in self._validating)
+            batches = math.ceil(samples / train.global_batch_size)
         return batches * train.global_batch_size
 
-    def training(self, segments: Sequence[int]) -> SampleOrder:
-        return self._order(self._train, segments)
+    def training(self, segments: Sequence[int]) -> _Order:
+        return self._order(self._sets, [each.train for each in self._sets], segments)
 
-    def validation(self, samples: int) -> SampleOrder:
+    def validation(self, samples: int) -> _Order:
         """The same samples every time, so that the losses compare."""
-        return self._order(self._valid, [samples])
+        sets = self._validating or self._sets
+        return self._order(sets, [each.valid for each in sets], [samples])
 
-    def read(self, order: SampleOrder, positions: range) -> Example:
-        samples = np.stack([order[position] for position in positions])
-        _check_ids(samples, self._job)
-        return stack_examples(self._architecture, samples, self._job.run.train.seed, positions)
+    def read(self, order: _Order, positions: range) -> Example:
+        samples = []
+        for own, place in map(order.locate, positions):
+            samples.append(own[place])
+            own.tokens.check_ids(samples[-1], self._architecture.vocab_size)
+        seed = self._job.run.train.seed
+        return stack_examples(self._architecture, np.stack(samples), seed, positions)
 
     def unigram_loss(self, samples: int) -> float | None:
         """The validation loss of token counts from the training split, each raised by one."""
         if not samples:
             return None
-        return _unigram_loss(self, samples, self._tokens, self._train, self._architecture)
+        vocab_size, limit = self._architecture.vocab_size, _UNIGRAM_TOKENS // len(self._sets)
+        mixed, counted = np.zeros(vocab_size), 0
+        for each, share in zip(self._sets, shares_of(self._job.run.corpus.weights), strict=True):
+            counts = count_tokens(each.tokens, each.train, vocab_size, limit)
+            mixed, counted = mixed + share * counts / counts.sum(), counted + counts.sum()
+        return _unigram_loss(self, samples, np.rint(mixed * counted), self._architecture)
 
-    def _samples_in(self, sequences: range) -> int:
-        return (len(self._tokens.span(sequences)) - 1) // (self._architecture.text_length - 1)
+    def _samples_in(self, tokens: TokenFile, sequences: range) -> int:
+        return (len(tokens.span(sequences)) - 1) // (self._architecture.text_length - 1)
 
-    def _order(self, sequences: range, segments: Sequence[int]) -> SampleOrder:
+    def _order(self, sets: list[_DataSet], ranges: list[range], segments: Sequence[int]) -> _Order:
         length, seed = self._architecture.text_length - 1, self._job.run.train.seed
-        return SampleOrder(self._tokens, sequences, length, seed, segments)
+        if len(sets) == 1:
+            return SampleOrder(sets[0].tokens, ranges[0], length, seed, segments)
+        splits = [(each.tokens, sequences) for each, sequences in zip(sets, ranges, strict=True)]
+        return BlendedOrder(splits, [each.weight for each in sets], length, seed, segments)
 
 
 class PairCorpus:
@@ -130,6 +170,10 @@ class PairCorpus:
         return len(self._train)
 
     @property
+    def samples_by_data_set(self) -> list[int]:
+        return [self.training_samples]
+
+    @property
     def validation_samples(self) -> int:
         train = self._job.run.train
         if train.eval_batches == "all":
@@ -146,7 +190,7 @@ class PairCorpus:
         """Validation counts each pair once, so those that fill up its last batch have no labels."""
         examples = _stack([self._architecture.pair_example(*order[p]) for p in positions])
         for key in ("tokens", "decoder_tokens"):
-            _check_ids(examples[key], self._job)
+            self._tokens.check_ids(examples[key], self._architecture.vocab_size)
         if not order.is_shuffled:
             examples["labels"][np.array(positions) >= len(order.pairs)] = IGNORED_LABEL
         return examples
@@ -154,34 +198,25 @@ class PairCorpus:
     def unigram_loss(self, samples: int) -> float | None:
         if not samples:
             return None
-        counted = range(2 * len(self._train))
-        return _unigram_loss(self, samples, self._tokens, counted, self._architecture)
+        counted, vocab_size = range(2 * len(self._train)), self._architecture.vocab_size
+        counts = count_tokens(self._tokens, counted, vocab_size, _UNIGRAM_TOKENS)
+        return _unigram_loss(self, samples, counts, self._architecture)
 
 
 def open_corpus(job: Job) -> AnyCorpus:
     return PairCorpus(job) if job.run.corpus.pairs else Corpus(job)
 
 
-def _check_ids(ids: np.ndarray, job: Job) -> None:
-    for extreme in (ids.min(), ids.max()):
-        if not 0 <= extreme < (job.model.vocab_size or 0):
-            raise UserError(
-                f"{job.token_prefix}.bin holds the id {extreme}, outside a vocabulary "
-                f"of {job.model.vocab_size}. Set tokenizer to the one that made it."
-            )
-
-
 def _unigram_loss(
-    corpus: AnyCorpus, samples: int, tokens: TokenFile, counted: range, architecture: Architecture
+    corpus: AnyCorpus, samples: int, counts: np.ndarray, architecture: Architecture
 ) -> float:
     order, wanted = corpus.validation(samples), np.zeros(architecture.vocab_size, np.int64)
     for first in range(0, samples, _SAMPLES_AT_ONCE):
         labels = corpus.read(order, range(samples)[first : first + _SAMPLES_AT_ONCE])["labels"]
         wanted += np.bincount(labels[labels != IGNORED_LABEL], minlength=len(wanted))
     shares, markers = wanted / wanted.sum(), np.unique(np.array(architecture.marker_ids, int))
-    counts = 1 + count_tokens(tokens, counted, architecture.vocab_size, _UNIGRAM_TOKENS)
     # No text has the markers that a task adds. They get their true share.
-    chances = (1 - shares[markers].sum()) * counts / counts.sum()
+    chances = (1 - shares[markers].sum()) * (1 + counts) / (1 + counts).sum()
     chances[markers] = shares[markers]
     seen = wanted > 0
     return float(-shares[seen] @ np.log(chances[seen]))

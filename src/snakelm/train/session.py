@@ -1,6 +1,7 @@
 """What happens around the ranks: checks before they start, and the record after they finish."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 from snakelm.checkpoint.manifest import MANIFEST, Manifest, find_damage, list_checkpoints
 from snakelm.config import RunConfig, RunFolder
 from snakelm.console import say, warn
-from snakelm.data.indexed import TokenFile
+from snakelm.data.indexed import TokenFile, joint_fingerprint
+from snakelm.data.summary import DataSummary, summarise_data
 from snakelm.data.tokenizer import load_tokenizer
 from snakelm.launch.ranks import current_rank
 from snakelm.launch.stop import catch_stop_signals
@@ -32,7 +34,7 @@ from snakelm.train.starting import complete_model
 def train(
     run: RunConfig,
     out: Path,
-    token_prefix: Path,
+    token_prefix: Path | Sequence[Path],
     tokenizer: Path,
     started: float | None = None,
     weights: Path | None = None,
@@ -42,13 +44,21 @@ def train(
 
     `train.max_minutes` counts from the Unix time `started`, or else from now. `weights` is
     the folder that `run.weights` stands for. It is read only if there is no checkpoint yet.
-    With `timing_only`, the steps leave their events and nothing else.
+    With `timing_only`, the steps leave their events and nothing else. A blend has a
+    `token_prefix` for each of its data sets.
     """
     with catch_stop_signals():
         folder, rank, started = RunFolder(out), current_rank(), started or time.time()
-        fingerprint = TokenFile(token_prefix).fingerprint()
-        model = complete_model(run, load_tokenizer(tokenizer))
-        job = Job(run, folder, token_prefix, fingerprint, tokenizer, model, started, weights)
+        prefixes = [token_prefix] if isinstance(token_prefix, Path) else token_prefix
+        files = [TokenFile(prefix) for prefix in prefixes]
+        fingerprint, model = (
+            joint_fingerprint(files),
+            complete_model(run, load_tokenizer(tokenizer)),
+        )
+        job = Job(run, folder, prefixes[0], fingerprint, tokenizer, model, started, weights)
+        job = replace(job, later_prefixes=tuple(prefixes[1:]))
+        for tokens in files:
+            tokens.check_vocabulary(job.architecture.vocab_size)
         corpus = open_corpus(job)
         run = run.model_copy(update={"train": run.train.in_epochs_of(corpus.training_samples)})
         job = replace(job, run=run, timing_only=timing_only)
@@ -63,7 +73,7 @@ def train(
         if not finished:
             finished = run_on_ranks(partial(_work, job), run.parallel.ranks, ["snakelm.train.loop"])
         if finished and rank.index == 0 and not timing_only:
-            _describe_result(job, corpus).write(folder.trained)
+            _record_result(job, corpus, files)
         return finished
 
 
@@ -91,12 +101,14 @@ def _is_finished(job: Job) -> bool:
     return True
 
 
-def _describe_result(job: Job, corpus: AnyCorpus) -> Trained:
+def _record_result(job: Job, corpus: AnyCorpus, files: Sequence[TokenFile]) -> None:
     checkpoints, target = list_checkpoints(job.folder.checkpoints), job.run.train.target_rouge1
     checkpoint = checkpoints.get(job.run.train.steps) or checkpoints[max(checkpoints)]
     state = Manifest.read(checkpoint / MANIFEST).state
     assert state is not None
-    return Trained(
+    summary = summarise_data(job.run, files, corpus.samples_by_data_set, state.consumed_samples)
+    summary.write(DataSummary.path(job.folder))
+    Trained(
         steps=state.step,
         checkpoint=checkpoint.name,
         final_loss=state.loss,
@@ -109,4 +121,4 @@ def _describe_result(job: Job, corpus: AnyCorpus) -> Trained:
         reached_target=None if target is None else has_reached(state, target),
         samples=state.samples,
         epochs=job.run.train.epochs,
-    )
+    ).write(job.folder.trained)

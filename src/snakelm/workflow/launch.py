@@ -33,16 +33,20 @@ _REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
 
 
 class Attempt:
-    def __init__(self, step: str, name: str) -> None:
-        """`name` is a run's, RUN/rehearsal or RUN/sweep/POINT."""
+    def __init__(self, step: str, name: str, entry: str = "", shard: str = "") -> None:
+        """`name` is a run's, RUN/rehearsal or RUN/sweep/POINT. `entry` is a key of the store."""
         self.step, self.name = step, name
         self.folder, self.site = run_folder(name), load_site()
         data = str(self.site.data_folder)
         self.arguments = ["step", step, str(self.folder.config), f"--data-dir={data}"]
+        self.arguments += [f"--{k}={v}" for k, v in {"entry": entry, "shard": shard}.items() if v]
+        # Shards, and the data sets of a blend, are made side by side, so each has its own log.
+        is_one_of_many = shard or (entry and load_run(self.folder.config).corpus.blend)
+        self.title = "-".join(filter(None, [step, entry, shard])) if is_one_of_many else step
 
     def run(self, place: str, log: Path) -> int:
         """`place` is workstation, submit-host or job. Returns the exit status."""
-        with StepOutput(self.folder.log(self.step), log) as output:
+        with StepOutput(self.folder.log(self.title), log) as output:
             settings = settings_of(self.step, load_run(self.folder.config))
             point = PointFolder(self.folder.root) if self.step == "sweep_point" else None
             if point:

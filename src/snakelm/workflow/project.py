@@ -18,10 +18,9 @@ from snakelm.cluster.request import (
 from snakelm.cluster.slurm import list_nodes, live_jobs
 from snakelm.config import load_run
 from snakelm.config.points import Point, sweep_points, sweep_table
-from snakelm.config.project import ProjectConfig
-from snakelm.config.section import validate
+from snakelm.config.project import load_project
 from snakelm.config.site import freeze_site, load_site
-from snakelm.console import say, warn
+from snakelm.console import say, speak_utf8, warn
 from snakelm.data.store import DataStore, check_local_inputs
 from snakelm.errors import MissingInput, UserError
 from snakelm.plan.schema import Plan
@@ -43,7 +42,8 @@ class Project:
     """`is_main` is false where Snakemake reads the workflow again, inside a job."""
 
     def __init__(self, config: Mapping[str, Any], is_main: bool) -> None:
-        self.config = validate(ProjectConfig, config, "config/config.yaml or --config")
+        speak_utf8()
+        self.config = load_project(config)
         self.site, self.is_main = load_site(), is_main
         self.store, self.runtime = DataStore(self.site.data_folder), Runtime(self.site)
         self.runs = Runs(self.store, resolved=not is_main)
@@ -179,6 +179,8 @@ class Project:
                 check_local_inputs(run)  # Snakemake is about to delete what may be the only copy
             if step == "inference":
                 self.runs.check_prompts(name)
+        for name in {name for step, name in steps if step == "pretrain"} | dict(points).keys():
+            self.runs.check_token_files(name)
         names = {name for _, name in steps} | {name for name, _ in points}
         live = self._live_steps(names)
         for name, point in points:

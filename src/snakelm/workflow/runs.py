@@ -14,14 +14,15 @@ from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
 from snakelm.config.twin import twin_of
 from snakelm.console import warn
-from snakelm.data.indexed import TokenFile, token_paths
+from snakelm.data.indexed import TokenFile, joint_fingerprint, token_paths
 from snakelm.data.store import DataStore, check_local_inputs
-from snakelm.data.vocabulary import tokenizer_at_hand
+from snakelm.data.vocabulary import tokenizer_of_run
 from snakelm.data.weights import hub_name, local_weights
 from snakelm.errors import UserError
 from snakelm.files import write_text
 from snakelm.infer.prompts import check_prompts, gather_prompts
 from snakelm.models import architecture_of
+from snakelm.perf.sizing import architecture_of_run
 from snakelm.train.job import cannot_resume, check_resumable, flat_settings, idle_changes
 from snakelm.train.starting import complete_model
 from snakelm.workflow.settings import changed_settings
@@ -89,7 +90,11 @@ class Runs:
         return [*self.corpus_inputs(name), *self._weights_marker(name)]
 
     def corpus_inputs(self, name: str) -> list[Path]:
-        return [*token_paths(self.store.token_prefix(self[name])), self.tokenizer_file(name)]
+        prefixes = self.store.token_prefixes(self[name])
+        return [
+            *(path for each in prefixes for path in token_paths(each)),
+            self.tokenizer_file(name),
+        ]
 
     def model_inputs(self, name: str) -> list[Path]:
         """What the run's model/ is made from."""
@@ -109,12 +114,12 @@ class Runs:
         return [self.store.ready_weights(run.weights)]
 
     def tokenizer_file(self, name: str) -> Path:
-        return self.store.tokenizer(self[name].tokenizer) / "tokenizer_config.json"
+        return self.store.tokenizer_of(self[name]) / "tokenizer_config.json"
 
     def sharing(self, key: str) -> str:
         """A run that uses the data store's entry `key`. Any of them would make the same files."""
         for name, run in self._candidates():
-            if key in (entry.name for entry in self.store.entries(run).values()):
+            if key in (entry.name for _, entry in self.store.all_entries(run)):
                 return name
         raise UserError(f"no run in {RUN_FILES} uses {key}")
 
@@ -128,10 +133,24 @@ class Runs:
         """Before the hours of training or converting that come first."""
         run = run or self[name]
         try:
-            if tokenizer := tokenizer_at_hand(run.tokenizer, self.store):
+            if tokenizer := tokenizer_of_run(run, self.store):
                 model = architecture_of(complete_model(run, tokenizer))
                 prompts = gather_prompts(run.inference, model.prompting(tokenizer))
                 check_prompts(prompts, model, run.inference.max_new_tokens)
+        except UserError as error:
+            raise UserError(f"{run_file(name)}: {error}") from None
+
+    def check_token_files(self, name: str) -> None:
+        """Those that are there already, before training waits in the queue."""
+        run, vocab_size = self[name], None
+        with suppress(UserError):  # it is unknown until the tokenizer is there
+            vocab_size = architecture_of_run(run, self.store).vocab_size
+        try:
+            for prefix in self.store.token_prefixes(run):
+                if all(path.exists() for path in token_paths(prefix)):
+                    tokens = TokenFile(prefix)
+                    if vocab_size:
+                        tokens.check_vocabulary(vocab_size)
         except UserError as error:
             raise UserError(f"{run_file(name)}: {error}") from None
 
@@ -152,11 +171,11 @@ class Runs:
 
     def _check_resumable(self, name: str, run: RunConfig) -> None:
         """Here, since a job would find out only after its wait in the queue."""
-        folder, prefix = run_folder(name), self.store.token_prefix(run)
+        folder, prefixes = run_folder(name), self.store.token_prefixes(run)
         if not list_checkpoints(folder.checkpoints):
             return
-        has_tokens = all(path.exists() for path in token_paths(prefix))
-        fingerprint = TokenFile(prefix).fingerprint() if has_tokens else None
+        has_tokens = all(path.exists() for prefix in prefixes for path in token_paths(prefix))
+        fingerprint = joint_fingerprint([*map(TokenFile, prefixes)]) if has_tokens else None
         check_resumable(folder, flat_settings(run), fingerprint)
         if not has_tokens and (changed := changed_settings(folder, "corpus", run)):
             raise cannot_resume(folder, [f"{key} is not what it was" for key in changed])

@@ -17,7 +17,15 @@ from snakelm.tracking.events import read_events
 from snakelm.workflow.runs import begun_runs, run_folder, twin_name
 from snakelm.workflow.settings import last_start
 
-_ALL_STEPS = ("tokenizer", "download_weights", "decompress_weights", "doctor", "sweep", *STEPS)
+_ALL_STEPS = (
+    "tokenizer",
+    "vocabulary",
+    "download_weights",
+    "decompress_weights",
+    "doctor",
+    "sweep",
+    *STEPS,
+)
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ def has_begun_for_real(
     made = [folder.trained, folder.model, folder.generation, folder.events("pretrain")]
     made += [*folder.checkpoints.glob("*"), *(point.outcome for point in point_folders(folder))]
     made += [] if holds_rehearsal(folder) else [folder.metrics]
-    shared = store.entries(run)  # a job that prepares a corpus may be another run's
+    shared = {"shard", *dict(store.all_entries(run))}  # such a job may be another run's
     has_job = any(step not in shared for step, _ in jobs_of(name, run, store, jobs))
     return has_job or last_start(folder) == "cluster" or any(path.exists() for path in made)
 
@@ -82,10 +90,13 @@ def jobs_of(
     name: str, run: RunConfig, store: DataStore, jobs: Mapping[str, LiveJob]
 ) -> Iterator[tuple[str, LiveJob]]:
     """The run's steps that have a job, those that it shares with other runs included."""
-    keys = {step: path.name for step, path in store.entries(run).items()}
+    entries = store.all_entries(run)
     for step in _ALL_STEPS:
-        if job := jobs.get(job_label(step, keys.get(step, name))):
-            yield step, job
+        for key in [path.name for rule, path in entries if rule == step] or [name]:
+            if job := jobs.get(job_label(step, key)):
+                yield step, job
+    shards = tuple(job_label("shard", f"{path.name}_") for _, path in entries)
+    yield from (("shard", job) for label, job in jobs.items() if label.startswith(shards))
     for point in point_folders(run_folder(name)):
         if job := jobs.get(job_label("sweep_point", f"{name}_{point.root.name}")):
             yield f"sweep point {point.root.name}", job
@@ -106,6 +117,7 @@ def status_of(
         return replace(twin, run=name, state=state, is_rehearsal=True)
     logs = {step: folder.log(step) for step in _ALL_STEPS}
     logs |= {f"sweep point {p.root.name}": p.log("sweep_point") for p in point_folders(folder)}
+    logs |= {log.stem: log for log in folder.log("shard").parent.glob("*-*.log")}  # side by side
     logged = [step for step, log in logs.items() if log.exists()]
     step = max(logged, key=lambda step: logs[step].stat().st_mtime, default=None)
     step, job = next(jobs_of(name, run, store, jobs), (step, None))

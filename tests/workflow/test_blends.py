@@ -1,0 +1,60 @@
+"""Shards as jobs, and a blend, through the real workflow."""
+
+import json
+import os
+import re
+
+import pytest
+
+from snakelm.data.indexed import write_tokens
+
+pytestmark = pytest.mark.slow
+
+
+def write_run(folder, tiny, name, data):
+    run = tiny.run(data={"prefix": None, **data}, train={"steps": 2})
+    folder.write(f"config/runs/{name}.yaml", run.model_dump())
+    folder.environment.pop("SNAKELM_DATA_DIR", None)
+
+
+def jobs(output, rule):
+    return len(re.findall(rf"^(?:local)?rule {rule}:", output, re.MULTILINE))
+
+
+def test_a_blend_in_shards_goes_on_from_those_that_are_finished(folder, tiny):
+    lines = [
+        json.dumps({"text": f"Text {i}. " * 9, "title": f"Title {i}. " * 9}) for i in range(30)
+    ]
+    (folder.root / "a.jsonl").write_text("\n".join(lines))
+    blend = [
+        {"weight": 1, "prefix": str(tiny.root / "corpus")},
+        {"weight": 1, "source": "a.jsonl", "text_key": "title"},
+        {"weight": 2, "source": "a.jsonl", "shards": 2},
+    ]
+    write_run(folder, tiny, "mixed", {"blend": blend})
+    target = "results/mixed/trained.json"
+    planned = folder.snakemake("-n", target)
+    assert [jobs(planned, rule) for rule in ("download", "shard", "preprocess")] == [1, 2, 2]
+
+    folder.snakemake(re.search(r"data/tokens/[^ ,]+/2-of-2\.json", planned)[0])
+    output = folder.snakemake(target)
+    assert (jobs(output, "shard"), output.count("Shard 1 of"), "Shard 2 of" in output) == (1, 1, 0)
+    assert not list(folder.root.glob("data/tokens/*/shards"))
+    corpora = folder.read_json("results/mixed/data.json")["corpora"]
+    assert [(each["documents"], each["weight"]) for each in corpora] == [
+        (40, 0.25),
+        (30, 0.25),
+        (30, 0.5),
+    ]
+    assert "Nothing to be done" in folder.snakemake("-n", target)
+
+
+@pytest.mark.parametrize(("cut", "message"), [(0, "outside a vocabulary"), (2, "cut off")])
+def test_unfit_token_files_are_refused_before_any_job(folder, tiny, cut, message):
+    with write_tokens(folder.root / "unfit", 50257) as writer:
+        writer.add([50256] * 99)
+    os.truncate(folder.root / "unfit.bin", 198 - cut)
+    write_run(folder, tiny, "unfit", {"prefix": "unfit"})
+    output = folder.snakemake("results/unfit/trained.json", status=1)
+    assert re.search(rf"unfit\.yaml: unfit\.bin.*{message}", output)
+    assert not jobs(output, r"\w+")
