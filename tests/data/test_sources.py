@@ -232,6 +232,12 @@ def test_an_endless_record_is_refused(place, monkeypatch, start):
         read(place(start + "a" * 2000), tally=Tally())
 
 
+def test_a_row_of_a_table_has_the_same_limit(place, monkeypatch):
+    monkeypatch.setattr(limits, "RECORD_BYTES", 20)
+    with pytest.raises(UserError, match=r"c, row 2: .*1 GiB at most"):
+        read(place(FORMS["parquet"]))
+
+
 def test_endless_expansion_is_refused_and_leaves_nothing(place, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1 << 20)
     flat = b"a" * (2 << 20)

@@ -4,7 +4,7 @@ import codecs
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from snakelm.data.compression import Advance, BlockReader, compression_of, head, open_content
 from snakelm.data.markers import CorpusFile, total_bytes
@@ -21,8 +21,13 @@ _BOMS = {  # UTF-32's begins with UTF-16's
 }
 _SURE_SIGN_OF_UTF8 = 32  # continuation bytes, with none out of place
 
-# What cannot be decoded becomes the byte 0xff, so that it spoils its own record and no other.
-codecs.register_error("snakelm.mark", lambda error: ("\udcff", error.start + 1))  # type: ignore[attr-defined]
+
+def _mark(error: Any) -> tuple[str, int]:
+    """What cannot be decoded becomes the byte 0xff, which spoils its own record and no other."""
+    return "\udcff", error.start + 1
+
+
+codecs.register_error("snakelm.mark", _mark)
 
 
 class Text:

@@ -52,6 +52,8 @@ def _rows(
 def _texts(batch: Any, before: int, name: str, fields: Fields) -> Iterator[Texts]:
     columns = [batch.column(column) for column in fields.names]
     for row, values in enumerate(zip(*map(_values, columns), strict=True), before + 1):
+        if any(isinstance(v, bytes | str) and len(v) > limits.RECORD_BYTES for v in values):
+            raise limits.too_long(f"{name}, row {row}")
         try:
             yield fields.mended(fields.texts(dict(zip(fields.names, values, strict=True))))
         except BadRecord as bad:

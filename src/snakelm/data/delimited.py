@@ -86,9 +86,11 @@ class _Rows:
 
     def __init__(self, content: BinaryIO, name: str, delimiter: str, is_quoted: bool) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.RECORD_BYTES - 1))
-        quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
         self._reader = csv.reader(
-            self._lines(content), delimiter=delimiter, quoting=quoting, strict=True
+            self._lines(content),
+            delimiter=delimiter,
+            quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+            strict=True,
         )
         self._name, self._position, self._last_line = name, 0, b""
         self.offset, self._line = 0, 1  # where the latest row starts

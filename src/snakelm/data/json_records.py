@@ -62,6 +62,8 @@ def json_lines(text: Text, fields: Fields, portion: Portion, advance: Advance) -
                     place += f", column {bad.offset + 1}"
                     bad.problem += "" if line.endswith(b"\n") else ". The file may be cut off"
                     bad.remedy = 'Each line should be one JSON object, as in {"text": "..."}'
+                    if line.strip() == b"{":
+                        bad.remedy += ". `jq -c .` puts indented objects on a line each"
                 fields.reject(place, bad)
 
 
