@@ -42,7 +42,8 @@ def describe(
     if isinstance(cause, UnknownKey):
         place.append(cause.key)
     is_missing = problem["type"] == "missing"
-    written = source and source.find([*under, *(place[:-1] if is_missing else place)])
+    keys = [*under, *(place[:-1] if is_missing else place)]
+    written = source.find(keys) if source else None
     is_single = not isinstance(value, dict | list)
     if written and is_single and written.text is not None and repr(written.value) != repr(value):
         written = None  # a flag has replaced what the file says
@@ -68,8 +69,8 @@ def _place_key(unknown: UnknownKey, root: type[BaseModel]) -> str:
     if key != key.strip():
         return "It has an unusual space in it. Type the line again."
     homes: dict[str, list[str]] = {}
-    for *sections, name in _keys(root):
-        homes.setdefault(name, []).append(".".join(sections))
+    for *sections, known in _keys(root):
+        homes.setdefault(known, []).append(".".join(sections))
     if "." in key and (last := key.rpartition(".")[2]) in homes:
         return f"Write {last} inside {key.rpartition('.')[0]}, indented."
     name = key if key in homes else None
