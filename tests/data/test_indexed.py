@@ -112,7 +112,7 @@ def test_a_sparse_file_of_three_billion_tokens(tmp_path):
             stream.write(bytes([last, 0]))
         tokens = TokenFile(tmp_path / "huge")
         assert tokens[2][-1] == last
-        with pytest.raises(UserError, match=f"id {last}, outside a vocabulary of 7"):
-            tokens.check_vocabulary(7)
         fingerprints.add(tokens.fingerprint())
     assert len(fingerprints) == 2
+    with pytest.raises(UserError, match="id 8, outside a vocabulary of 8"):
+        tokens.check_vocabulary(8)

@@ -39,9 +39,11 @@ def fetch_remote(remote: Remote, sha256: str | None, folder: Path, offline: Path
         _verify(by_hand, sha256)
         return by_hand
     target = folder / remote.relative_path.name
-    for copy in (target, _in_hub_cache(remote) if isinstance(remote, HubFile) else None):
-        if copy and copy.is_file() and (not sha256 or sha256_of(copy) == sha256.lower()):
-            return copy
+    if _is_sound(target, sha256):
+        return target
+    cached = _in_hub_cache(remote) if isinstance(remote, HubFile) else None
+    if cached and _is_sound(cached, sha256):
+        return cached
 
     say(f"Downloading {remote}")
     try:
@@ -62,6 +64,10 @@ def fetch_remote(remote: Remote, sha256: str | None, folder: Path, offline: Path
             "Try again, or correct data.sha256 if the file has changed on purpose."
         ) from None
     return target
+
+
+def _is_sound(copy: Path, sha256: str | None) -> bool:
+    return copy.is_file() and (not sha256 or sha256_of(copy) == sha256.lower())
 
 
 def _check_one_file(source: str, sha256: str | None, files: int) -> None:
