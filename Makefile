@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest
+# Tests start hundreds of Pythons. Under PYTHONDONTWRITEBYTECODE each would compile the source anew.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest
 
 .PHONY: setup demo test test-slow test-cluster test-oldest lint
 
