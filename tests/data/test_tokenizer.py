@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+import unicodedata
 import zipfile
 
 import numpy as np
@@ -67,6 +68,24 @@ AWKWARD = [" ", "  ", "\n", "\r\n", "\t", "\xa0", "\x85", "\x1c", "\u2028", "'s"
 def test_both_encoders_agree(encoders, texts):
     fast, reference = ([part.tolist() for part in e.encode(texts)] for e in encoders)
     assert fast == reference
+
+
+def _differences(encoders, characters):
+    """Each is tried where its class decides the split: before 's, and after and among spaces."""
+    texts = [f"{c}'s a{c}1{c}. \n\n{c}" for c in characters]
+    fast, reference = (
+        np.split(ids, np.cumsum(n)) for ids, n in (e.encode(texts) for e in encoders)
+    )
+    rows = zip(characters, fast, reference, strict=False)
+    return {c for c, ours, theirs in rows if ours.tolist() != theirs.tolist()}
+
+
+@pytest.mark.parametrize("stride", [101, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_encoders_differ_only_on_the_newest_characters(encoders, stride):
+    planes = [*range(0xD800), *range(0xE000, 0x40000), *range(0xE0000, 0xF0100), 0x10FFFF]
+    different = _differences(encoders, [chr(point) for point in planes[::stride]])
+    assert {unicodedata.category(character) for character in different} <= {"Cn"}
+    assert len(different) <= 4803  # as many as Unicode 17 added
 
 
 def test_the_end_token_written_out_is_text_in_a_corpus_but_not_in_a_prompt(gpt2, encoders):
