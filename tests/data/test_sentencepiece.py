@@ -11,7 +11,8 @@ from helpers import snakelm
 from pieces import write_ice_text_model
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
-from snakelm.config import RunFolder
+from snakelm.checkpoint.convert import convert
+from snakelm.config import InferenceConfig, RunFolder, parse_run
 from snakelm.data.bpe_training import train_bpe
 from snakelm.data.icetk import IceTokenizer
 from snakelm.data.indexed import TokenFile
@@ -20,8 +21,10 @@ from snakelm.data.store import DataStore
 from snakelm.data.tokenizer import Tokenizer, load_tokenizer, open_tokenizer, tokenizer_files
 from snakelm.data.vocabulary import stored_tokenizer
 from snakelm.errors import UserError
+from snakelm.infer.generate import generate
 from snakelm.infer.streaming import Streamer
 from snakelm.models.prompting import Prompting
+from snakelm.steps import pretrain
 from snakelm.steps.preprocess import prepare
 
 ENGLISH = ["We the people of the United States, in order to form a more perfect union <n>"]
@@ -203,3 +206,32 @@ def test_icetks_line_break_is_streamed_whole_when_spelt_out(tmp_path):
     tokenizer = IceTokenizer(write_model(tmp_path / "m"))
     streamed, final = _streamed(tokenizer, [tokenizer.vocabulary()[letter] for letter in "a<n>e<"])
     assert streamed == final == "a\ne<"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_a_model_is_trained_exported_and_prompted_with_it(family, tmp_path):
+    from transformers import AutoTokenizer
+
+    model, out = write_model(tmp_path / "m"), RunFolder(tmp_path / "out")
+    run = parse_run(
+        {
+            "model": {
+                "family": family,
+                "layers": 1,
+                "hidden_size": 8,
+                "heads": 2,
+                "seq_length": 32,
+            },
+            "data": {"source": str(chinese.write_jsonl(tmp_path / "a", CORPUS)), "split": "1"},
+            "tokenizer": {"sentencepiece": str(model)},
+            "train": {"steps": 1, "global_batch_size": 2},
+        }
+    )
+    pretrain.run_step(run, out, DataStore(tmp_path / "data"))
+    convert(out.checkpoints, out.model, "hf")
+    expected = SentencePieceProcessor(str(model)).encode("We 我们", add_eos=family == "t5")
+    assert AutoTokenizer.from_pretrained(out.model)("We 我们").input_ids == expected
+    assert isinstance(load_tokenizer(out.model), PieceTokenizer)
+    settings = InferenceConfig(prompts=["We 我们"], max_new_tokens=4)
+    assert generate(out.model, settings).samples[0].prompt == "We 我们"

@@ -11,7 +11,7 @@ from snakelm.errors import UserError
 
 TokenizerOption = Annotated[
     Path | None,
-    Option(help="An ice_text.model, a tokenizer.json or their folder, in place of the model's."),
+    Option(help="A tokenizer.json, a .model file or their folder, in place of the model's."),
 ]
 HeadsOption = Annotated[int | None, Option(min=1, help="For formats that do not record them.")]
 

@@ -10,7 +10,7 @@ from snakelm.files import atomic_file, write_text
 
 MODEL_FILE = "ice_text.model"
 FIRST_TEXT_ID = 20000
-MOST_PIECES = 130000
+_MOST_PIECES = 130000
 
 
 class IceTokenizer:
@@ -31,7 +31,7 @@ class IceTokenizer:
             raise UserError(f"cannot read {file}: {error.strerror}. Check the path.") from None
         except RuntimeError:
             raise UserError(f"{file} is no SentencePiece model. Download it again.") from None
-        if len(self._pieces) > MOST_PIECES or self._pieces.eos_id() != 2:
+        if len(self._pieces) > _MOST_PIECES or self._pieces.eos_id() != 2:
             raise UserError(f"{file} is a SentencePiece model, but not icetk's {MODEL_FILE}.")
 
     def save(self, folder: Path) -> None:

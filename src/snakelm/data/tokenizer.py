@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tokenizers
 
-from snakelm.data.icetk import MODEL_FILE, MOST_PIECES, IceTokenizer
+from snakelm.data.icetk import MODEL_FILE, IceTokenizer
 from snakelm.data.pieces import OWN_PIECE_FILE, PIECE_FILES, PieceTokenizer
 from snakelm.data.tokenizer_files import DEFAULT_END_TOKEN as DEFAULT_END_TOKEN
 from snakelm.data.tokenizer_files import TOKENIZER_FILES as TOKENIZER_FILES
@@ -147,7 +147,7 @@ def open_tokenizer(path: Path) -> AnyTokenizer:
     pieces = PieceTokenizer(
         path, read_end_token(config) if path.name in _MARKERS else DEFAULT_END_TOKEN
     )
-    is_icetk = pieces.vocab_size == MOST_PIECES and pieces.vocabulary().get("<n>") == 4
+    is_icetk = pieces.end_id == 2 and pieces.vocabulary().get("<n>") == 4  # under another name
     return IceTokenizer(path) if is_icetk else pieces
 
 

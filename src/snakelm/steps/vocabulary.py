@@ -12,7 +12,7 @@ from snakelm.data.bpe_training import sample_passages, train_bpe
 from snakelm.data.compression import Advance
 from snakelm.data.documents import read_documents
 from snakelm.data.markers import CorpusFile, part_files, total_bytes
-from snakelm.data.pairs import _read as read_pairs
+from snakelm.data.pairs import read_pairs
 from snakelm.data.progress import byte_progress
 from snakelm.data.reading import Reading, Tally
 from snakelm.data.store import DataStore
