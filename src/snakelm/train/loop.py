@@ -4,7 +4,6 @@ import math
 import os
 import platform
 import time
-import zlib
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -24,6 +23,7 @@ from snakelm.models.weights import InitialWeights, WeightSource
 from snakelm.parallel.device import device_name, device_type
 from snakelm.parallel.mesh import Mesh, open_mesh
 from snakelm.parallel.runners import MicroBatch
+from snakelm.train.copies import check_same_data
 from snakelm.train.job import FIXED_KEYS, HELD_OUT_KEY, Job, has_finished
 from snakelm.train.journal import WARMUP_STEPS, Journal, open_journal
 from snakelm.train.lock import folder_in_use, try_lock
@@ -53,7 +53,7 @@ def train_this_rank(job: Job) -> bool:
         refused = mesh.rank == 0 and not on_first_rank.enter_context(try_lock(folder))
         if mesh.sum([refused])[0]:
             raise folder_in_use(folder)
-        _check_same_data(job, mesh)
+        check_same_data(job, mesh)
         with guard(folder.root / ".failures", mesh) as watchdog:
             watchdog.tick(io=True)
             trainer, notices = _restore(job, mesh)
@@ -63,16 +63,6 @@ def train_this_rank(job: Job) -> bool:
             for notice in notices:
                 journal.notice(notice)
             return _Loop(job, trainer, journal, watchdog).run()
-
-
-def _check_same_data(job: Job, mesh: Mesh) -> None:
-    """Each node may read a copy of its own."""
-    rows = mesh.table([zlib.crc32(job.data_fingerprint.encode())])
-    if others := sum(row != rows[0] for row in rows):
-        raise UserError(
-            f"{others} of the ranks have other tokens in {job.token_prefix}.bin than the first "
-            "rank. Copy the same .bin and .idx files to every node."
-        )
 
 
 def _restore(job: Job, mesh: Mesh) -> tuple[Trainer, list[str]]:

@@ -158,6 +158,8 @@ def _state_without_a_job(folder: RunFolder, step: str | None, logs: Mapping[str,
         return "complete"
     if step == "sweep" and sweep_table(folder).exists():
         return "idle after sweep"
+    if step.partition("-")[0] in ("shard", *STEPS) and step not in STEPS:  # it leaves no events
+        return f"idle, and was last in {step}"
     last = (read_events(folder.events(step)) or [{}])[-1]
     if last.get("status") == "failed":
         return f"{step} failed: {last['error'].splitlines()[0]}"
