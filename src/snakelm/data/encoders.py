@@ -16,9 +16,9 @@ from snakelm.data.pieces import PieceTokenizer
 from snakelm.data.tokenizer import AnyTokenizer, Tokenizer
 
 # gigatoken remembers every word that it has met, so it starts afresh after this many characters.
-_CACHE_LIFETIME = 1 << 30
+_CACHE_LIFETIME = 1 << 28
 # Without spaces a word is a whole clause, which seldom repeats. Such scripts lie beyond ASCII.
-_WEIGHT_OF_FURTHER_BYTES = 32
+_WEIGHT_OF_FURTHER_BYTES = 8
 
 
 class Encoder(Protocol):
@@ -85,6 +85,7 @@ class FastEncoder:
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         if self._characters > _CACHE_LIFETIME:
+            del self._backend  # so that two are never held at once
             self._start_afresh()
         self._characters += _cache_burden(texts)
         rows = self._backend.encode_batch(texts).layout
