@@ -2,7 +2,7 @@
 
     python benchmarks/preprocess_scale.py [--megabytes 100 300 1000] [--rounds 3]
 
-The text follows Zipf's law over GPT-2's words, and one word in a hundred has never come before,
+The text follows Zipf's law over GPT-2's words, and one word in a hundred is a random compound,
 so that a cache of words keeps meeting new ones. tiktoken gets the same cores and only encodes:
 ours is timed as a whole command, with start-up, reading and writing.
 """
