@@ -13,6 +13,7 @@ _MARKS = (  # UTF-32's come first, since one of them begins with UTF-16's
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
 )
 _SHOWN_CHARACTERS = 80
 
@@ -37,8 +38,13 @@ def read_typed(path: Path, limit_bytes: int) -> str:
     return decode_typed(content, path)
 
 
+def announced_encoding(start: bytes) -> str | None:
+    """By the byte order mark, if there is one."""
+    return next((name for mark, name in _MARKS if start.startswith(mark)), None)
+
+
 def decode_typed(content: bytes, origin: object) -> str:
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
+    encoding = announced_encoding(content) or "utf-8"
     start = content[:4096]
     if encoding == "utf-8" and start.count(0) > len(start) / 4:
         raise UserError(

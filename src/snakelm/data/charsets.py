@@ -6,20 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from snakelm.config.data import known_encoding
 from snakelm.data.compression import Advance, BlockReader, compression_of, head, open_content
 from snakelm.data.markers import CorpusFile, total_bytes
 from snakelm.errors import UserError
+from snakelm.typed import announced_encoding
 
 HEAD_BYTES = 1 << 16
 _BLOCK_BYTES = 1 << 20
-_BOMS = {  # UTF-32's begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_SURE_SIGN_OF_UTF8 = 32  # continuation bytes, with none out of place
+_SURE_SIGN_OF_UTF8 = 8  # continuation bytes, with none out of place
 
 
 def _mark(error: Any) -> tuple[str, int]:
@@ -36,7 +31,7 @@ class Text:
     def __init__(self, file: CorpusFile, encoding: str | None) -> None:
         self.file, self.name = file, file.name
         self.raw_start = head(file, HEAD_BYTES)
-        self.encoding = _encoding_of(self.raw_start, encoding)
+        self.encoding, self.may_be_utf8 = _encoding_of(file, self.raw_start, encoding)
         self._is_plain = self.encoding == "utf-8" and compression_of(file) is None
 
     @contextmanager
@@ -93,23 +88,33 @@ def _blocks(content: BinaryIO, size: int) -> Iterator[bytes]:
         yield block
 
 
-def _encoding_of(start: bytes, named: str | None) -> str:
-    """The content outranks the option, so that UTF-8 files can share a folder with others."""
-    if announced := next((name for bom, name in _BOMS.items() if start.startswith(bom)), None):
-        return announced
-    if named is None:
-        return "utf-8"
+def _encoding_of(file: CorpusFile, start: bytes, named: str | None) -> tuple[str, bool]:
+    """The content outranks the option, so that UTF-8 files can share a folder with others.
+
+    Also tells whether the file would read differently, and without fault, as UTF-8.
+    """
+    if (announced := announced_encoding(start)) or named is None:
+        return announced or "utf-8", False
     try:
-        "".encode(named)  # unlike `lookup`, refuses codecs such as hex
-    except (LookupError, ValueError):
+        name = known_encoding(named)
+    except ValueError:
         raise UserError(f"{named!r} is no encoding. Name one such as gb18030 or cp1252.") from None
-    name = codecs.lookup(named).name
-    return "utf-8" if name == "utf-8-sig" or _is_surely_utf8(start) else name
+    if name in ("utf-8", "utf-8-sig") or (signs := _signs_of_utf8(file)) >= _SURE_SIGN_OF_UTF8:
+        return "utf-8", False
+    return name, signs > 0
 
 
-def _is_surely_utf8(start: bytes) -> bool:
-    try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return False
-    return len(start) - len(text) >= _SURE_SIGN_OF_UTF8
+def _signs_of_utf8(file: CorpusFile) -> int:
+    """Reads on until there are enough, or to a byte that rules UTF-8 out."""
+    decoder, signs = codecs.getincrementaldecoder("utf-8")(), 0
+    with open_content(file, None) as content:
+        try:
+            while signs < _SURE_SIGN_OF_UTF8:
+                block = content.read(HEAD_BYTES)
+                text = decoder.decode(block, final=not block)
+                signs += len(text.encode()) - len(text)
+                if not block:
+                    break
+        except UnicodeDecodeError:
+            return 0
+    return signs

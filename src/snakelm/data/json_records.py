@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any, BinaryIO
@@ -19,6 +20,7 @@ from snakelm.errors import UserError
 _BLOCK_BYTES = 1 << 20
 _STRUCTURE = re.compile(rb'["\[\]{},]')
 _CONTENT = re.compile(rb"[^ \t\r\n]")
+_LIST_OF_OBJECTS = re.compile(rb'("[^"\\\n]{1,60}")\s*:\s*\[\s*\{')
 _QUOTE, _BACKSLASH = b'"\\'
 
 
@@ -63,8 +65,23 @@ def json_lines(text: Text, fields: Fields, portion: Portion, advance: Advance) -
                     bad.problem += "" if line.endswith(b"\n") else ". The file may be cut off"
                     bad.remedy = 'Each line should be one JSON object, as in {"text": "..."}'
                     if line.strip() == b"{":
-                        bad.remedy += ". `jq -c .` puts indented objects on a line each"
+                        advice = _unwrapping(text.start(), fields)
+                        bad.remedy += advice or ". `jq -c .` puts indented objects on a line each"
+                elif bad.reason == "missing column":
+                    bad.remedy += _unwrapping(line, fields)
                 fields.reject(place, bad)
+
+
+def _unwrapping(data: bytes, fields: Fields) -> str:
+    """Advice for records that lie in a list within one object, as in {"data": [...]}."""
+    match = _LIST_OF_OBJECTS.search(data)
+    if not match or json.dumps(fields.names[0]).encode() in data[: match.start()]:
+        return ""
+    key = match[1].decode("utf-8", "replace")
+    path = f".{key[1:-1]}[]" if key.isascii() and key[1:-1].isidentifier() else f".[{key}][]"
+    return (
+        f". If the records are those under {key}, `jq -c {shlex.quote(path)}` makes JSONL of them"
+    )
 
 
 def json_array(text: Text, fields: Fields, portion: Portion, advance: Advance) -> Iterator[Texts]:

@@ -70,6 +70,7 @@ def tokenize_pairs(
         f"Wrote {writer.tokens:,} tokens of {pairs:,} pairs to {prefix}.bin in {seconds:.1f} s"
         + (f"; left out {seen - pairs:,} with an empty side" if seen > pairs else "")
     )
+    faults.log_files()
     if notes := faults.describe():
         say(notes)
     return Summary(encoder.name, pairs, seen - pairs, writer.tokens, input_bytes, seconds)

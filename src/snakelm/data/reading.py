@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from snakelm.console import say, warn
 from snakelm.data.markers import CorpusFile, total_bytes
 from snakelm.errors import UserError
 
@@ -14,6 +15,7 @@ from snakelm.errors import UserError
 class Reading:
     encoding: str | None = None  # of the files that are not Unicode
     skip_bad_records: bool = False
+    format: str | None = None  # as in data.format; by each file's content, unless given
 
 
 @dataclass
@@ -23,6 +25,19 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # the first error for each reason
     replaced_surrogates: int = 0
+    formats: Counter[str] = field(default_factory=Counter)  # how many files were read as each
+    doubts: dict[str, list[str]] = field(default_factory=dict)  # the files that raised each
+
+    def doubt(self, name: str, remark: str) -> None:
+        """The file was read, though perhaps not as it was meant."""
+        self.doubts.setdefault(remark, []).append(name)
+
+    def log_files(self) -> None:
+        if self.formats:
+            counts = (f"{count:,} as {kind}" for kind, count in self.formats.most_common())
+            say(f"Files read: {', '.join(counts)}")
+        for remark, (first, *others) in self.doubts.items():
+            warn(first + f" and {len(others):,} more" * bool(others) + f": {remark}.")
 
     def describe(self) -> str:
         """A line for each reason, and one for repairs. Empty if the corpus was clean."""
