@@ -4,7 +4,7 @@ import json
 import pytest
 from helpers import snakelm
 
-from snakelm.data.corpus import Tokenising
+from snakelm.data.corpus import Tokenising, tokenize_corpus
 from snakelm.data.indexed import TokenFile, token_paths
 from snakelm.data.markers import CorpusFile
 from snakelm.data.reading import Reading
@@ -47,6 +47,14 @@ def test_any_number_of_shards_gives_the_same_files_and_counts(make_task, tmp_pat
     assert len(list(out.iterdir())) == 6
 
 
+def test_a_file_that_is_mostly_skipped_draws_a_warning(make_task, tmp_path, capfd):
+    task = make_task(['{"content":"a"}'] * 9, skip_bad_records=True)
+    summary = tokenize_corpus(task.files, task.tokenizer, tmp_path / "out", reading=task.reading)
+    assert (summary.documents, summary.empty_documents) == (51, 9)
+    said = capfd.readouterr().err
+    assert "a.jsonl: skipped 9 of the 9 records" in said and "b.gz: skipped" not in said
+
+
 def test_shards_may_be_empty(make_task, tmp_path):
     task = make_task([json.dumps({"text": "long " * 2000})])
     task.write(tmp_path / "one")
@@ -83,6 +91,7 @@ def test_a_corpus_has_a_job_for_each_gigabyte(make_run, tmp_path):
         assert len(awaited_shards(make_run(source=source), store)) == jobs
     run = make_run(source=source)
     assert store.token_prefix(run.replace(data={"shards": 3})) == store.token_prefix(run)
+    assert store.token_prefix(run.replace(data={"format": "text"})) != store.token_prefix(run)
 
 
 @pytest.mark.slow

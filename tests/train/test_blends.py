@@ -98,6 +98,7 @@ def test_the_planner_adds_up_a_blends_token_files(tiny, blend, tmp_path):
         ("{blend: [{weight: 1, dataset: sotuu}]}", "blend.0.dataset.*Did you mean sotu"),
         ("{blend: [{weight: 1, prefix: a, split: '9,1'}]}", "Give it as data.split"),
         ("{blend: [{weight: 1, prefix: a}], text_key: t}", "text_key in each of its entries"),
+        ("{prefix: a, shards: 2}", "leave out shards"),
         ("{source: a, encoding: rot13}", "not a text encoding"),
     ],
 )

@@ -43,7 +43,8 @@ def preprocess(context: typer.Context) -> None:
     from snakelm.data.unpack import unpack
 
     paths = [path for source in options.input for path in require_local_files(source, "--input")]
-    tokenizer, reading = _tokenizer(options), Reading(options.encoding, options.skip_bad_records)
+    tokenizer = _tokenizer(options)
+    reading = Reading(options.encoding, options.skip_bad_records, options.format)
     prefix = os.path.expanduser(options.output_prefix)  # noqa: PTH111 (Path drops a final slash)
     folder = Path(f"{prefix}_").parent
     folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +69,7 @@ def _shard_folder(
     files = [*inputs, options.vocab_file, options.merge_file, options.tokenizer_model]
     stamps = [stamp(path.resolve()) for path in files if path]
     flags = [options.append_eod, options.encoding, options.skip_bad_records, options.partitions]
-    settings = json.dumps([__version__, stamps, flags, tokenizer.end_id])
+    settings = json.dumps([__version__, stamps, flags, options.format, tokenizer.end_id])
     record = output.with_name(f".{output.name}.shards") / "settings.json"
     if not record.is_file() or record.read_text(encoding="utf-8") != settings:
         shutil.rmtree(record.parent, ignore_errors=True)
@@ -126,6 +127,7 @@ def _parser() -> _Parser:
     add("--output-prefix", required=True, metavar="P", help="writes P_KEY_document.bin and .idx")
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="default: text")
     add("--encoding", metavar="NAME", help="of the input, such as gb18030; default: UTF-8")
+    add("--format", choices=["text", "jsonl", "json", "csv", "tsv"], help="default: detected")
     add("--skip-bad-records", action="store_true", help="count and leave out, instead of stopping")
     add("--append-eod", action="store_true", help="end each document with the end token")
     kinds = ["GPT2BPETokenizer", "HuggingFaceTokenizer", "SentencePieceTokenizer"]

@@ -32,10 +32,18 @@ class _DataSet(Section):
     members: str | None = None  # a glob that picks files out of an archive
     text_key: str = "text"
     encoding: str | None = None  # of the text, if it is neither UTF-8 nor UTF-16 with a BOM
+    format: Literal["text", "jsonl", "json", "csv", "tsv"] | None = None  # instead of detecting it
     bad_records: Literal["error", "skip"] = "error"
     shards: Annotated[int, Field(ge=1, le=MOST_SHARDS)] | None = None  # by its size, unless given
     credit: str | None = None
     prefix: str | None = None  # existing .bin and .idx files, without the extension
+
+    @model_validator(mode="after")
+    def _check_reading(self) -> "_DataSet":
+        keys = {"encoding", "format", "bad_records", "shards"}
+        if self.prefix and (idle := self.model_dump(include=keys, exclude_defaults=True)):
+            raise ValueError(f"prefix names finished token files, so leave out {', '.join(idle)}")
+        return self
 
     @field_validator("encoding")
     @classmethod

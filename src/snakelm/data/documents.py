@@ -1,9 +1,9 @@
 """The documents of a corpus: a column of its records, and the whole of each text file."""
 
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 from pathlib import PurePath
 
+from snakelm.console import warn
 from snakelm.data.charsets import Text
 from snakelm.data.compression import Advance
 from snakelm.data.fields import Fields
@@ -79,5 +79,13 @@ def _read(
 
     for file, portion in shard_portions(files, index, count):
         unreported = len(portion.of(total_bytes([file])))
-        yield from map(itemgetter(0), read_records(file, fields, report, portion))
+        before, kept = fields.tally.dropped.copy(), 0
+        for record in read_records(file, fields, report, portion):
+            kept += 1
+            yield record[0]
         report(unreported)
+        if (dropped := fields.tally.dropped - before).total() > kept:
+            warn(
+                f"{file.name}: skipped {dropped.total():,} of the {dropped.total() + kept:,} "
+                f"records read, mostly for: {dropped.most_common(1)[0][0]}. Check the file."
+            )

@@ -80,7 +80,7 @@ def read_pairs(
     file: CorpusFile, data: DataConfig, advance: Advance, tally: Tally | None = None
 ) -> Iterator[Sequence[str]]:
     assert data.pairs is not None
-    reading, tally = Reading(data.encoding, data.bad_records == "skip"), tally or Tally()
+    reading, tally = Reading.of(data), tally or Tally()
     if (lead := data.pairs.lead_sentences) is None:
         keys = {
             f"data.pairs.{key}": getattr(data.pairs, key) for key in ("source_key", "target_key")

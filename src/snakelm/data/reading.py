@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from snakelm.config import DataConfig
 from snakelm.console import say, warn
 from snakelm.data.markers import CorpusFile, total_bytes
 from snakelm.errors import UserError
@@ -16,6 +17,10 @@ class Reading:
     encoding: str | None = None  # of the files that are not Unicode
     skip_bad_records: bool = False
     format: str | None = None  # as in data.format; by each file's content, unless given
+
+    @classmethod
+    def of(cls, data: DataConfig) -> "Reading":
+        return cls(data.encoding, data.bad_records == "skip", data.format)
 
 
 @dataclass

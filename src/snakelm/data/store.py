@@ -63,8 +63,7 @@ class DataStore:
         data = run.corpus
         if data.prefix is not None:
             return Path(data.prefix).expanduser()
-        corpus = _source_settings(data), data.members, data.text_key, *_optional_settings(data)
-        key = _key(_corpus_name(data), corpus, _vocabulary_settings(run))
+        key = _key(_corpus_name(data), _corpus_settings(data), _vocabulary_settings(run))
         return self.root / "tokens" / key / "text_document"
 
     def token_prefixes(self, run: RunConfig) -> list[Path]:
@@ -205,6 +204,10 @@ def _sources(data: DataConfig, place: str = "data") -> dict[str, str]:
     return {key: source for key, source in named.items() if source is not None}
 
 
+def _corpus_settings(data: DataConfig) -> object:
+    return _source_settings(data), data.members, data.text_key, *_optional_settings(data)
+
+
 def _source_settings(data: DataConfig) -> object:
     held_out = [_identity(data.validation_source)] if data.validation_source else []
     return _identity(data.source or ""), (data.sha256 or "").lower(), *held_out
@@ -219,7 +222,7 @@ def _identity(source: str) -> object:
 def _optional_settings(data: DataConfig) -> list[object]:
     """Only those that are set, so that a new key leaves the names of older entries alone."""
     pairs = data.pairs and data.pairs.model_dump(exclude={"validation"}, exclude_none=True)
-    reading = data.model_dump(include={"encoding", "bad_records"}, exclude_defaults=True)
+    reading = data.model_dump(include={"encoding", "format", "bad_records"}, exclude_defaults=True)
     return [settings for settings in (pairs, reading) if settings]
 
 
@@ -230,11 +233,7 @@ def _tokenizer_files(tokenizer: TokenizerConfig) -> dict[str, str]:
 def _vocabulary_settings(run: RunConfig) -> object:
     if not isinstance(run.tokenizer, TrainedVocabulary):
         return _tokenizer_settings(run.tokenizer)
-    corpora = [
-        (_source_settings(data), data.members, data.text_key, *_optional_settings(data))
-        for data in (part.corpus for part in run.whole.parts)
-    ]
-    return run.tokenizer.model_dump(), corpora
+    return run.tokenizer.model_dump(), [_corpus_settings(part.corpus) for part in run.whole.parts]
 
 
 def _tokenizer_settings(tokenizer: TokenizerConfig) -> object:

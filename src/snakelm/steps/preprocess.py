@@ -33,7 +33,7 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
 
 def tokenising_of(run: RunConfig, store: DataStore) -> Tokenising:
     data, tokenizer = run.corpus, load_tokenizer(tokenizer_folder(run, store))
-    reading = Reading(data.encoding, data.bad_records == "skip")
+    reading = Reading.of(data)
     return Tokenising(corpus_files(run, store), tokenizer, data.text_key, reading=reading)
 
 

@@ -66,7 +66,7 @@ def _train(run: RunConfig, store: DataStore) -> Tokenizer:
 def _texts(run: RunConfig, file: CorpusFile, advance: Advance) -> Iterator[str]:
     data = run.corpus
     if data.pairs is None:
-        reading = Reading(data.encoding, data.bad_records == "skip")
+        reading = Reading.of(data)
         yield from read_documents(file, data.text_key, advance, reading)
     else:
         for source, target in read_pairs(file, data, advance, Tally()):

@@ -143,6 +143,8 @@ class _Loop:
         self.train, self.state, self.mesh = job.run.train, trainer.state, trainer.mesh
         self.corpus = open_corpus(job)
         self.read = partial(self.corpus.read, self.corpus.training(self.state.segments))
+        if done := self.state.consumed_samples:  # replays a blend's turns, under the I/O timeout
+            self.read(range(done - 1, done))
         self.meter, self.tracer = Meter(trainer), Tracer(job.run.measure, job.folder, self.mesh)
         self.batches: list[MicroBatch] = []  # the latest step's
         self.warm_after = self.state.step + WARMUP_STEPS
