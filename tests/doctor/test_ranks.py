@@ -56,6 +56,7 @@ def srun(arguments, folders, started=None, **variables):
     return [process.returncode for process in processes], outputs
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_named_and_fails_nothing(tmp_path):
     diagnosis = examine_two(sick.slow_products, tmp_path)
     assert diagnosis.passed and diagnosis.slowest_rank == 1

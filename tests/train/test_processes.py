@@ -64,6 +64,7 @@ def test_a_signal_saves_and_exits_75_and_a_second_trainer_is_refused(tiny, out, 
     assert len(events(out, "start")) == 1
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_unbroken_weights(tiny, tmp_path, out):
     settings = {
         "model": {"dropout": 0.1},

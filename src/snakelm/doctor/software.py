@@ -21,7 +21,7 @@ PACKAGE_FLOORS = {
     "numpy": "1.26",
     "orjson": "3.10",
     "psutil": "5.9",
-    "pyarrow": "14",
+    "pyarrow": "14.0.1",
     "pydantic": "2.8",
     "pyyaml": "6",
     "requests": "2.31",
