@@ -1,10 +1,12 @@
 """What `snakelm plan` predicts, beside what training on this machine's CPU then measures.
 
-python benchmarks/plan_accuracy.py [--only time|memory] [--steps 6] [NAME ...]
+python benchmarks/plan_accuracy.py [--only time|memory] [--rounds 3] [--steps 6] [NAME ...]
 
 The plan's only measurements are the doctor's, on its own fixed sizes, with as many ranks as the
 configuration. The step time is the median of the real trainer's steps, on random tokens. It needs a
-quiet machine. The goals are 20% for the time and 10% for the peak memory in tensors.
+quiet machine. Predicting and timing take turns, since even such a machine's speed drifts, and each
+time is the median of the rounds. The goals are 20% for the time and 10% for the peak memory in
+tensors.
 """
 
 import argparse
@@ -84,6 +86,15 @@ def time_steps(run: RunConfig, steps: int, folder: Path) -> float:
     return median(seconds[WARM_UP_STEPS:])
 
 
+def predicted_and_timed(run: RunConfig, steps: int) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        ranks, folder = run.parallel.ranks, Path(scratch)
+        plan = plan_run(run, examined_machine(ranks, folder)).training
+        assert plan is not None
+        work = partial(time_steps, run, steps, folder)
+        return plan.step_seconds, run_on_ranks(work, ranks, ["snakelm.train.trainer"])
+
+
 def compared(predicted: float, measured: float, unit: float, goal: float) -> str:
     error = predicted / measured - 1
     missed = " (missed)" * (abs(error) > goal)
@@ -95,6 +106,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CONFIGURATIONS))
     parser.add_argument("--only", choices=["time", "memory"])
     parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if unknown := set(options.names) - set(CONFIGURATIONS):
         parser.error(f"there is no configuration {unknown.pop()}")
@@ -102,16 +114,12 @@ def main() -> None:
     print("|---" + "|--:" * 6 + "|")
     for name in options.names or CONFIGURATIONS:
         run, timing, memory = CONFIGURATIONS[name], "| |", "| |"
-        with tempfile.TemporaryDirectory() as scratch:
-            ranks, folder = run.parallel.ranks, Path(scratch)
-            # Anew each time, since a shared machine's speed drifts.
-            plan = plan_run(run, examined_machine(ranks, folder)).training
-            assert plan is not None
-            if options.only != "memory":
-                work = partial(time_steps, run, options.steps, folder)
-                seconds = run_on_ranks(work, ranks, ["snakelm.train.trainer"])
-                timing = compared(plan.step_seconds, seconds, 1e-3, TIME_GOAL)
+        if options.only != "memory":
+            rounds = [predicted_and_timed(run, options.steps) for _ in range(options.rounds)]
+            timing = compared(*map(median, zip(*rounds, strict=True)), 1e-3, TIME_GOAL)
         if options.only != "time":
+            plan = plan_run(run, find_machine("cpu")).training
+            assert plan is not None
             peak = measure_tensor_memory(run)
             memory = compared(plan.memory.peak_bytes, peak, 2**20, MEMORY_GOAL)
         print(f"| `{name}` | {timing} | {memory} |", flush=True)

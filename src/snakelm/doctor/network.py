@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from snakelm.parallel.device import synchronize
 
 _MESSAGE_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
 _CALLS = {"cpu": 2, "cuda": 10}  # in a window. All ranks must make as many, so no clock decides
-_WINDOWS = 3
+_WINDOWS = 9  # the median counts: training meets the usual time, not the best
 _REMEDIES = {
     "cpu": "Name an interface that joins the nodes in GLOO_SOCKET_IFNAME.",
     "cuda": (
@@ -94,7 +95,7 @@ def _measure(device: torch.device, group: dist.ProcessGroup | None) -> AllReduce
     ranks = dist.get_world_size(group)
     message = torch.zeros(_MESSAGE_BYTES[device.type] // 4, device=device)
     seconds, latency = (
-        min(_seconds_per_call(values, group) for _ in range(_WINDOWS))
+        median(_seconds_per_call(values, group) for _ in range(_WINDOWS))
         for values in (message, message[:1])
     )
     return AllReduce(

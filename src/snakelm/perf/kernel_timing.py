@@ -20,7 +20,7 @@ _SHAPE = {"cpu": (2048, 512), "cuda": (8192, 4096)}  # of an activation
 _HEAD_SIZE, _LENGTH = 64, 256
 _LONGEST_PRODUCT_SECONDS = 0.01  # emulated 16-bit products get fewer rows
 _CHAIN = 50
-_ROUNDS = 3
+_ROUNDS = 7
 _WINDOW_SECONDS = 0.004
 
 _Trial = tuple[Kernel, float, list[Callable[[], object]]]  # its units; forward, and any backward
