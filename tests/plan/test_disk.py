@@ -27,6 +27,12 @@ def planned(run, folder=None, store=None):
     return disk_use(run, architecture_of_run(run), folder, store)
 
 
+def needed_in(folder, use):
+    items = [item for item in use.items if item.folder == str(folder)]
+    assert items
+    return sum(item.peak_bytes - item.present_bytes for item in items)
+
+
 def peaks(use):
     return {item.name: item.peak_bytes for item in use.items}
 
@@ -36,7 +42,7 @@ def test_checkpoints_and_export_take_what_was_planned(tiny, out, monkeypatch, st
     train = {"steps": steps, "save_every": 1, "keep_checkpoints": keep}
     run, folder, seen = tiny.run(model=MODEL, train=train), RunFolder(out), []
     before = planned(run, folder)
-    assert before.needed_by_folder() == {out: before.peak_bytes}
+    assert needed_in(out, before) == before.needed_bytes == before.peak_bytes
 
     def prune(checkpoints, *arguments):  # the folder is at its fullest just before
         seen.append(size_of(checkpoints))
@@ -66,12 +72,12 @@ def test_a_corpus_is_estimated_and_then_counted(tiny, tmp_path):
     run = tiny.run(model=MODEL, data={"prefix": None, "source": str(tmp_path / "corpus.jsonl.gz")})
     folder, store = RunFolder(tmp_path / "out"), DataStore(tmp_path / "data")
     before = planned(run, folder, store)
-    assert before.needed_by_folder()[store.root] > 0 == before.present_bytes
+    assert needed_in(store.root, before) > 0 == before.present_bytes
     assert not before.unknown
 
     prepare(run, folder, store)
     after = planned(run, folder, store)
-    assert after.needed_by_folder()[store.root] == 0
+    assert needed_in(store.root, after) == 0
     assert peaks(after)["token files"] == size_of(store.token_prefix(run).parent)
 
 
@@ -85,7 +91,7 @@ def test_an_archive_of_weights_is_unpacked_and_converted(tmp_path):
     unpacked = size_of(weights_folder(run.weights, store))
     expected = {"unpacked weights": unpacked, "exported model": unpacked}
     assert peaks(before) == pytest.approx(expected, rel=0.02)
-    assert planned(run, None, store).needed_by_folder()[store.root] == 0
+    assert needed_in(store.root, planned(run, None, store)) == 0
 
 
 def test_weights_that_are_not_here_yet_are_sized_from_the_model(tmp_path, monkeypatch):

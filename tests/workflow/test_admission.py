@@ -106,7 +106,7 @@ def test_a_quota_counts_what_is_there_and_all_runs_together(tmp_path):
     (tmp_path / "data").mkdir()
     with (tmp_path / "data/large").open("wb") as file:
         file.truncate(6 * 10**8)
-    with pytest.raises(UserError, match=r"leaves 400\.0 MB"):
+    with pytest.raises(UserError, match=r"leaves 400 MB"):
         admit([("pretrain", "gpt2")])
 
 

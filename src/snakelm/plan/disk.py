@@ -41,12 +41,6 @@ class DiskUse(BaseModel):
     present_bytes: int
     needed_bytes: int  # still to come
 
-    def needed_by_folder(self) -> dict[Path, int]:
-        needed = dict.fromkeys((Path(item.folder) for item in self.items), 0)
-        for item in self.items:
-            needed[Path(item.folder)] += item.peak_bytes - item.present_bytes
-        return needed
-
 
 def disk_use(
     run: RunConfig,
@@ -84,10 +78,10 @@ _Entry = tuple[str, int | None, int]
 
 
 def _own(run: RunConfig, architecture: Architecture, folder: RunFolder | None) -> Iterator[_Entry]:
-    exported = _bytes_in(folder.model) if folder else 0
+    exported = bytes_in(folder.model) if folder else 0
     is_done = bool(folder and folder.trained.is_file())
     if run.trains:
-        saved = _bytes_in(folder.checkpoints) if folder else 0
+        saved = bytes_in(folder.checkpoints) if folder else 0
         peak = _most_checkpoints(run) * checkpoint_bytes(architecture)
         if folder and is_done and _has_every_step(run, folder):
             peak = saved
@@ -98,7 +92,7 @@ def _own(run: RunConfig, architecture: Architecture, folder: RunFolder | None) -
     if exported and (is_done or not run.trains):
         yield "exported model", exported, exported
     else:
-        begun = _bytes_in(folder.root / f".{folder.model.name}.converting") if folder else 0
+        begun = bytes_in(folder.root / f".{folder.model.name}.converting") if folder else 0
         yield "exported model", exported + size, exported + begun
 
 
@@ -155,7 +149,7 @@ def _shared(
 
 
 def _entry(name: str, marker: Path | None, expected: int | None) -> _Entry:
-    there = _bytes_in(marker.parent) if marker else 0
+    there = bytes_in(marker.parent) if marker else 0
     return name, there if marker and marker.is_file() else expected, there
 
 
@@ -190,13 +184,20 @@ def _files_in(folder: Path) -> list[Path]:
     return [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
 
 
-def _bytes_in(folder: Path) -> int:
-    return _sum_of(_files_in(folder))
+def bytes_in(*folders: Path) -> int:
+    """A file with several names counts once."""
+    sizes = {}
+    for file in (file for folder in folders for file in _files_in(folder)):
+        with suppress(OSError):  # a job that is running may have just removed it
+            status = file.lstat()
+            sizes[status.st_dev, status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def _sum_of(files: list[Path]) -> int:
+    """Of sources, whose links are followed."""
     total = 0
     for file in files:
-        with suppress(OSError):  # a job that is running may have just removed it
+        with suppress(OSError):
             total += file.stat().st_size
     return total

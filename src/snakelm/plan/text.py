@@ -20,18 +20,22 @@ def gib(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 / 10 else f"{size / 2**20:,.1f} MiB"
 
 
+def gigabytes(size: float) -> str:
+    return f"{_figure(size / 1e9)} GB" if size >= 1e9 else f"{_figure(size / 1e6)} MB"
+
+
 def describe_plan(plan: Plan) -> str:
     device, disk = plan.device, plan.disk
     verdict = "fits" if plan.fits else "DOES NOT FIT"
     memory = f" ({gib(device.memory_bytes)})" if device.memory_bytes else ""
     heading = f"{plan.family}, {plan.parameters:,} parameters: {verdict} on {device.name}{memory}"
-    sizes = [f"{name} {_gb(size)}" for name, size in disk.kinds.items()]
+    sizes = [f"{name} {gigabytes(size)}" for name, size in disk.kinds.items()]
     sizes += [f"{name} of unknown size" for name in disk.unknown]
     blocks = [
         "\n".join([f"{heading}. Every figure is a prediction.", *_bullets(plan.problems)]),
         _training(plan.training) if plan.training else "",
         _inference(plan.inference),
-        _rows(("Disk", f"{_gb(disk.peak_bytes)} at the most: {', '.join(sizes)}")),
+        _rows(("Disk", f"{gigabytes(disk.peak_bytes)} at the most: {', '.join(sizes)}")),
         "\n".join(["Advice", *_bullets(plan.advice)]) if plan.advice else "",
         "\n".join(["Assumptions", *_bullets(plan.assumptions)]),
     ]
@@ -187,10 +191,6 @@ def _table(rows: Sequence[Sequence[str]], indent: int = 0) -> list[str]:
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 999.5 else f"{value:.3g}"
-
-
-def _gb(size: float) -> str:
-    return f"{_figure(size / 1e9)} GB" if size >= 1e9 else f"{_figure(size / 1e6)} MB"
 
 
 def _duration(seconds: float) -> str:

@@ -13,10 +13,11 @@ from snakelm.plan.machine import CPU, Machine, find_machine
 from snakelm.plan.planner import plan_run
 from snakelm.plan.schema import Plan
 from snakelm.plan.search import search
+from snakelm.plan.text import gib, gigabytes
 from snakelm.train.job import flat_settings, newest_manifest
 from snakelm.workflow.accelerators import accelerator_name, count_accelerators
 from snakelm.workflow.runs import Runs, run_file, run_folder
-from snakelm.workflow.space import find_shortages, gigabytes
+from snakelm.workflow.space import find_shortages
 
 _OVERRIDE = "To try it anyway, add --config ignore_plan=true."
 _MEMORY_KEYS = (
@@ -160,7 +161,7 @@ def _on_cpu(run: RunConfig, ranks: int) -> bool:
 
 
 def _outline(name: str, plan: Plan) -> str:
-    figures = [f"{plan.peak_bytes_per_device / 2**30:,.2f} GiB on its fullest rank"]
+    figures = [f"{gib(plan.peak_bytes_per_device)} on its fullest rank"]
     if plan.training and plan.device.type != CPU:  # a CPU's speed is unknown until it is measured
         figures.append(f"{plan.training.samples_per_second:,.2f} samples/s")
         figures.append(f"{plan.training.mfu:.1%} MFU")

@@ -1,6 +1,5 @@
 """Whether what runs are going to write fits the free disk and the site's quota."""
 
-import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +11,8 @@ from snakelm.config.site import SITE_FILE, SiteConfig
 from snakelm.data.store import DataStore
 from snakelm.errors import UserError
 from snakelm.perf.sizing import architecture_of_run
-from snakelm.plan.disk import disk_use
+from snakelm.plan.disk import bytes_in, disk_use
+from snakelm.plan.text import gigabytes
 from snakelm.workflow.runs import RESULTS, run_folder
 
 _Due = tuple[RunConfig, Collection[str]]  # a run, and its steps that are yet to start
@@ -48,7 +48,7 @@ def find_shortages(runs: Mapping[str, _Due], store: DataStore, site: SiteConfig)
             together, free, limit, f"set `folders` in {SITE_FILE} to a larger disk"
         )
     if site.quota_gb and writes:
-        left = int(1e9 * site.quota_gb) - _bytes_in(RESULTS, store.root)
+        left = int(1e9 * site.quota_gb) - bytes_in(RESULTS, store.root)
         limit = f"quota_gb ({site.quota_gb:g}) in {SITE_FILE} leaves {gigabytes(max(left, 0))}"
         yield from _shortage(writes, left, limit, "raise the quota")
 
@@ -78,18 +78,3 @@ def _shortage(writes: list[_Write], room: int, limit: str, remedy: str) -> Itera
             f"It would fit with {gigabytes(needed - room)} more room: delete something, or "
             f"{remedy}.{fewer}"
         )
-
-
-def _bytes_in(*folders: Path) -> int:
-    """A file with several names counts once."""
-    sizes = {}
-    for parent, _, names in (entry for folder in folders for entry in os.walk(folder)):
-        for name in names:
-            with suppress(OSError):  # a job may have just removed it
-                status = Path(parent, name).lstat()
-                sizes[status.st_dev, status.st_ino] = status.st_size
-    return sum(sizes.values())
-
-
-def gigabytes(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
