@@ -36,6 +36,7 @@ from snakelm.workflow.rehearsal import Rehearsals
 from snakelm.workflow.runs import Runs, link_results, run_file, run_folder
 from snakelm.workflow.settings import record_settings, record_start, settings_of
 from snakelm.workflow.status import holds_rehearsal, jobs_of, submitted_jobs
+from snakelm.workflow.upgrade import warn_of_old_rules
 
 
 class Project:
@@ -57,6 +58,7 @@ class Project:
         if self.config.cluster:
             quote_paths_for_the_shell()
         if is_main:
+            warn_of_old_rules()
             link_results(self.site)
             self._presence = Presence()
 
