@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests start hundreds of Pythons. Under PYTHONDONTWRITEBYTECODE each would compile the source anew.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest
 
-.PHONY: setup demo test test-slow test-cluster test-oldest lint
+.PHONY: setup demo test test-slow test-cluster test-oldest bench lint
 
 setup: .venv/installed
 
@@ -40,6 +40,19 @@ OLDEST_TESTS := (data2-tensor2-pipeline2 or data3-tensor2) and recompute or 3d o
 .venv-oldest/installed: envs/worker.yaml
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-oldest --file envs/worker.yaml
 	.venv-oldest/bin/python -m pip install --quiet pytest
+	touch $@
+
+# Speed beside the peers. It needs a quiet machine: see docs/performance.md.
+ROUNDS ?= 3
+bench: .venv/bench-installed
+	$(BIN)/python benchmarks/preprocess_scale.py --rounds $(ROUNDS) --megabytes 100
+	$(BIN)/python benchmarks/training.py --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/scaling.py --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/decoding.py --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/startup.py --rounds $(ROUNDS)
+
+.venv/bench-installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --editable '.[dev,bench]'
 	touch $@
 
 lint: setup

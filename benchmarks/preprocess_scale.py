@@ -31,6 +31,7 @@ NEW_WORDS = 0.01
 WORDS_AT_ONCE = 1 << 19
 MARKS = [",", ".", ",", ".", "\n\n", "'s", "?", " \u2014", " 2024", " caf\u00e9", " \u4e2d\u6587"]
 MOST_TIME, MOST_MEMORY = 1.1, 1.5  # for a byte, and at the peak, against the smallest input
+LEAST_SPEED = 8  # times tiktoken's
 # A process inherits the peak of the one that starts it, so a small one stands between.
 WATCHER = """
 import os, subprocess, sys, time
@@ -115,6 +116,8 @@ def main() -> None:
             f"{size:6.0f}  {seconds:5.2f} ({min(times):5.2f}-{max(times):5.2f}) "
             f"{size / seconds:5.1f}  {size / seconds / peer_rate:10.1f}  {peak:7.0f}"
         )
+    is_met = 1 / rows[0][0] >= LEAST_SPEED * peer_rate
+    print(f"The smallest at {LEAST_SPEED} times tiktoken's rate: {'met' if is_met else 'missed'}")
     slower, larger = (last / first for first, last in zip(rows[0], rows[-1], strict=True))
     print(f"Largest to smallest: {slower:.2f} times the time for a byte, {larger:.2f} the memory")
     sys.exit(slower > MOST_TIME or larger > MOST_MEMORY)

@@ -47,7 +47,7 @@ def held_bytes(model: LoadedModel) -> tuple[int, int]:
     return in_layers, sum(tensor.nbytes for tensor in model.stage.parameters())
 
 
-def _demo_corpus(store: DataStore) -> Path:
+def demo_corpus(store: DataStore) -> Path:
     run = load_run(shipped_project() / "config/runs/demo.yaml")
     with tempfile.TemporaryDirectory() as scratch:
         prepare(run, RunFolder(Path(scratch)), store)
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--length", type=int, default=1024)
     options = parser.parse_args()
-    prefix = options.prefix or _demo_corpus(DataStore(options.data_dir))
+    prefix = options.prefix or demo_corpus(DataStore(options.data_dir))
     windows = windows_of(prefix, options.windows, options.length)
     source, workload = find_model(options.model).open(), Workload(1, options.length, 1)
 

@@ -1,0 +1,259 @@
+"""Greedy decoding of GPT-2, beside transformers, CTranslate2 and the bandwidth ceiling.
+
+python benchmarks/decoding.py [--batches 1 16] [--only NAME ...] [--rounds 3] [--small]
+"""
+
+import json
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import harness
+import torch
+from harness import Contender, Result, Turns, judged
+from quantization import demo_corpus, perplexity, windows_of
+
+from snakelm.checkpoint.detect import find_model
+from snakelm.config import InferenceConfig, ParallelConfig
+from snakelm.data.store import DataStore
+from snakelm.infer.bandwidth import weight_bytes_per_step
+from snakelm.infer.decoding import Decoder
+from snakelm.infer.rank import _load
+from snakelm.infer.request import make_request
+from snakelm.parallel.mesh import open_mesh
+from snakelm.perf.ceilings import measure_bandwidth
+from snakelm.tracking.records import GemmProfile
+
+MODEL = "openai-community/gpt2"
+REFERENCE = "transformers"
+GOALS = {(1, "fp32"): 1.7, (1, "fp16"): 3, (1, "int8"): 4, (16, "fp32"): 1.5}  # by batch
+MOST_PERPLEXITY = 0.01  # above the reference's
+
+Rows = list[list[int]]
+# Prompts, and what to call at each token -> the completions.
+Complete = Callable[[Rows, Callable[..., None]], Rows]
+
+
+@dataclass(frozen=True)
+class Task:
+    model: Path
+    scratch: Path
+    prompts: Rows
+    new_tokens: int
+    windows: Rows  # whose perplexity is measured
+
+
+class Answer(NamedTuple):
+    completions: Rows
+    perplexity: float
+    step_bytes: float | None = None  # that a step must read
+
+
+def decoding_turns(task: Task, complete: Complete) -> Turns:
+    times: list[float] = []
+    while True:
+        times[:] = [time.perf_counter()]
+        rows = complete(task.prompts, lambda *_: times.append(time.perf_counter()))
+        rate = sum(len(row) - 1 for row in rows) / (time.perf_counter() - times[1])
+        yield {"tokens_per_second": rate, "prefill_ms": 1000 * (times[1] - times[0])}
+
+
+def gemm_profile(task: Task, weights: str) -> GemmProfile:
+    config, out = find_model(task.model).read_config(), task.scratch / "gemm_config.in"
+    sizes = [len(task.prompts), 1, len(task.prompts[0]), config.heads, config.head_size]
+    sizes += [config.ffn_size, config.vocab_size]
+    precision = ["fp32", "--quantize", "int8"] if weights == "int8" else [weights]
+    command = [sys.executable, "-m", "snakelm", "gemm", *map(str, sizes), *precision]
+    subprocess.run([*command, "--device=cpu", "--out", out], check=True, stdout=subprocess.DEVNULL)
+    return GemmProfile.read(GemmProfile.beside(out))
+
+
+def our_turns(task: Task, weights: str, profiled: bool = False) -> Turns:
+    dtype, quantize = ("fp32", "int8") if weights == "int8" else (weights, None)
+    settings = InferenceConfig(
+        greedy=True,
+        max_new_tokens=task.new_tokens,
+        batch_size=len(task.prompts),
+        dtype=dtype,
+        quantize=quantize,
+    )
+    request = make_request(task.model, settings, task.prompts)
+    request.rules.prompting.end_ids.clear()  # every engine generates the full length
+    profile = gemm_profile(task, weights) if profiled else None
+    with open_mesh(ParallelConfig(), "cpu") as mesh:
+        model = _load(request, profile, mesh, dtype)
+        decoder = Decoder(model, settings, request.rules)
+        completions, timing = decoder.complete(task.prompts), decoder.timing
+        step_bytes = weight_bytes_per_step(model.stage) + timing.cache_bytes / timing.steps
+        yield Answer(completions, perplexity(model, torch.tensor(task.windows)), step_bytes)
+        yield from decoding_turns(task, decoder.complete)
+
+
+def transformers_turns(task: Task, weights: str) -> Turns:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(task.model)
+    model.generation_config.eos_token_id = None
+
+    def complete(prompts: Rows, on_token: Callable[..., None]) -> Rows:
+        ids = torch.tensor(prompts)
+        lines = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            max_new_tokens=task.new_tokens,
+            logits_processor=[lambda _, scores: on_token() or scores],
+        )
+        return lines[:, ids.shape[1] :].tolist()
+
+    with torch.no_grad():
+        windows = torch.tensor(task.windows)
+        loss = model(windows, labels=windows).loss.item()
+    yield Answer(complete(task.prompts, lambda: None), math.exp(loss))
+    yield from decoding_turns(task, complete)
+
+
+def ctranslate2_turns(task: Task, weights: str) -> Turns:
+    import ctranslate2
+
+    if not (folder := task.scratch / "ctranslate2").exists():
+        converter = [sys.executable, "-m", "ctranslate2.converters.transformers"]
+        command = [*converter, "--model", task.model, "--output_dir", folder]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            sys.exit(done.stderr)
+    compute_type = {"fp32": "float32", "int8": "int8"}[weights]
+    generator = ctranslate2.Generator(
+        str(folder), compute_type=compute_type, intra_threads=torch.get_num_threads()
+    )
+    vocabulary = json.loads((folder / "vocabulary.json").read_bytes())
+
+    def spelt(rows: Rows) -> list[list[str]]:
+        return [[vocabulary[token] for token in row] for row in rows]
+
+    def complete(prompts: Rows, on_token: Callable[..., None]) -> Rows:
+        results = generator.generate_batch(
+            spelt(prompts),
+            max_length=task.new_tokens,
+            end_token=[],
+            include_prompt_in_result=False,
+            callback=lambda _: bool(on_token()),
+        )
+        return [result.sequences_ids[0] for result in results]
+
+    scores = [p for row in generator.score_batch(spelt(task.windows)) for p in row.log_probs]
+    yield Answer(complete(task.prompts, lambda: None), math.exp(-sum(scores) / len(scores)))
+    yield from decoding_turns(task, complete)
+
+
+class Engine(NamedTuple):
+    title: str
+    turns: Callable[[Task, str], Turns]
+    weights: str = "fp32"
+    allocator: bool = False  # whether a peer gets our settings
+
+
+profiled_turns = partial(our_turns, profiled=True)
+ENGINES = {
+    REFERENCE: Engine("transformers", transformers_turns),
+    "transformers-allocator": Engine("transformers", transformers_turns, allocator=True),
+    "fp32": Engine("snakelm", our_turns),
+    "fp16": Engine("snakelm", our_turns, "fp16"),
+    "int8": Engine("snakelm", our_turns, "int8"),
+    "fp32-profile": Engine("snakelm, GEMM profile", profiled_turns),
+    "fp16-profile": Engine("snakelm, GEMM profile", profiled_turns, "fp16"),
+    "int8-profile": Engine("snakelm, GEMM profile", profiled_turns, "int8"),
+    "ctranslate2": Engine("CTranslate2", ctranslate2_turns),
+    "ctranslate2-allocator": Engine("CTranslate2", ctranslate2_turns, allocator=True),
+    "ctranslate2-int8": Engine("CTranslate2", ctranslate2_turns, "int8"),
+}
+
+
+def check_tokens(name: str, answer: Answer, reference: Answer) -> str | None:
+    """Fewer bits may change the tokens. Their perplexity is judged beside their speed."""
+    pairs = list(zip(answer.completions, reference.completions, strict=True))
+    if any(len(own) != len(wanted) for own, wanted in pairs):
+        return f"it generates another number of tokens than {REFERENCE}"
+    if ENGINES[name].weights == "fp32" and (other := sum(own != wanted for own, wanted in pairs)):
+        return f"{other} of {len(pairs)} completions differ from those of {REFERENCE}"
+    return None
+
+
+def row_of(engine: Engine, result: Result, reference: Result, bandwidth: float) -> list[str]:
+    answer, rate = result.answer, result.median("tokens_per_second")
+    batch, share, goal = len(answer.completions), "", None
+    if answer.step_bytes:
+        most = batch * bandwidth / answer.step_bytes
+        share, goal = f"{rate / most:.0%} of {most:,.0f}", GOALS.get((batch, engine.weights))
+    speed = judged(rate / reference.median("tokens_per_second"), goal)
+    change = answer.perplexity / reference.answer.perplexity - 1
+    if not change <= MOST_PERPLEXITY:
+        speed = f"void: perplexity {change:+.1%}"
+    return [
+        engine.title + ", our allocator settings" * engine.allocator,
+        engine.weights,
+        result.spread("tokens_per_second", ",.1f"),
+        speed,
+        share,
+        result.spread("prefill_ms"),
+        f"{answer.perplexity:.2f}",
+    ]
+
+
+def compare(task: Task, names: Sequence[str], rounds: int) -> bool:
+    """Returns whether all were right."""
+    contenders = [
+        Contender(
+            name,
+            partial(engine.turns, task, engine.weights),
+            harness.OUR_ALLOCATOR if engine.allocator else {},
+        )
+        for name, engine in ENGINES.items()
+        if name in (REFERENCE, *names)
+    ]
+    contenders.append(harness.ceiling(partial(measure_bandwidth, harness.CPU)))
+    results = harness.race(contenders, rounds, check_tokens)
+    all_right, bandwidth = len(results) == len(contenders), results.pop("ceiling").median("rate")
+    print(
+        f"`{MODEL}` at batch {len(task.prompts)}, {len(task.prompts[0])} + {task.new_tokens} "
+        f"tokens. Memory is read at {bandwidth / 1e9:.1f} GB/s. Perplexity is of "
+        f"{len(task.windows)} x {len(task.windows[0])} tokens.\n"
+    )
+    speed = ["Tokens/s", f"Times {REFERENCE}", "Of the ceiling"]
+    harness.print_table(
+        ["Engine", "Weights", *speed, "Prefill, ms", "Perplexity"],
+        (row_of(ENGINES[n], each, results[REFERENCE], bandwidth) for n, each in results.items()),
+    )
+    return all_right
+
+
+def main() -> None:
+    parser = harness.common_parser(__doc__)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--only", nargs="+", choices=ENGINES, help=f"beside {REFERENCE}")
+    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--data-dir", type=Path, default=Path("data"))
+    options = parser.parse_args()
+    harness.print_machine(options)
+    length, new_tokens, window = (4, 3, 8) if options.small else (128, options.new_tokens, 256)
+    corpus, model = demo_corpus(DataStore(options.data_dir)), find_model(MODEL).folder
+    windows, all_right = windows_of(corpus, 2, window).tolist(), True
+    with tempfile.TemporaryDirectory() as scratch:
+        for batch in options.batches:
+            prompts = windows_of(corpus, batch, length).tolist()
+            usual = [name for name, e in ENGINES.items() if batch == 1 or e.weights == "fp32"]
+            task = Task(model, Path(scratch), prompts, new_tokens, windows)
+            all_right &= compare(task, options.only or usual, options.rounds)
+    sys.exit(not all_right)
+
+
+if __name__ == "__main__":
+    main()
