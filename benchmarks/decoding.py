@@ -23,7 +23,6 @@ from quantization import demo_corpus, perplexity, windows_of
 from snakelm.checkpoint.detect import find_model
 from snakelm.config import InferenceConfig, ParallelConfig
 from snakelm.data.store import DataStore
-from snakelm.infer.bandwidth import weight_bytes_per_step
 from snakelm.infer.decoding import Decoder
 from snakelm.infer.rank import _load
 from snakelm.infer.request import make_request
@@ -91,7 +90,7 @@ def our_turns(task: Task, weights: str, profiled: bool = False) -> Turns:
         model = _load(request, profile, mesh, dtype)
         decoder = Decoder(model, settings, request.rules)
         completions, timing = decoder.complete(task.prompts), decoder.timing
-        step_bytes = weight_bytes_per_step(model.stage) + timing.cache_bytes / timing.steps
+        step_bytes = (timing.weight_bytes + timing.cache_bytes) / timing.steps
         yield Answer(completions, perplexity(model, torch.tensor(task.windows)), step_bytes)
         yield from decoding_turns(task, decoder.complete)
 

@@ -16,6 +16,7 @@ class InferenceConfig(Section):
     pipeline: PositiveInt = 1
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     quantize: Literal["int8", "int4"] | None = None
+    graph: bool = True  # replay a recorded step, where a trial shows that the device can
 
     prompts: Annotated[list[str], Field(min_length=1)] = ["The"]
     prompts_file: str | None = None  # instead: a prompt on each line

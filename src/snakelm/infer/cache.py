@@ -1,5 +1,6 @@
 """The keys and values of a batch of sequences of unequal length."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snakelm.kernels.attention import ATTENTION, AttentionKind, attention_weights
+from snakelm.kernels.native import attention as native
 from snakelm.models.layers import KeysAndValues
 from snakelm.models.prompting import Prefix
 
@@ -17,6 +19,9 @@ class KVCache:
     A prefix has one row of slots, which its beams share: each step appends a slot for every beam,
     and a mask shows a beam only its own ancestors. So a prefix is stored once, and when beams
     change places only the mask is reordered. Padding is overwritten before anything can see it.
+
+    A step is shown a multiple of `window` slots, and its tensors change in place. So a recorded
+    step stays right for as long as `shown` stays the same.
     """
 
     def __init__(
@@ -26,24 +31,26 @@ class KVCache:
         attention: AttentionKind,
         device: torch.device,
         beams: int = 1,
+        window: int = 1,
     ) -> None:
         def column(values: Sequence[int]) -> Tensor:
             return torch.tensor(values, device=device)[:, None]
 
         lengths = [len(prefix.ids) for prefix in prefixes]
         self.first_tokens = _padded([prefix.ids for prefix in prefixes], device)
-        self._attention, self._beams = attention, beams
+        self._attention, self._beams, self._window = attention, beams, window
         self._capacity = max(n + beams * count for n, count in zip(lengths, steps, strict=True))
         self._filled = max(lengths)  # kept on the host, which must not wait for the device
+        self.shown, self._has_advanced = self._filled, False
         self._layers: dict[int, KeysAndValues] = {}
         self._rows, length = column(range(len(prefixes))), column(lengths)
         self._newest = length - beams + torch.arange(beams, device=device)
 
         slots = torch.arange(self._capacity, device=device)
-        masked = beams > 1 or min(lengths) < max(lengths)
-        self._unseen = (slots >= length)[:, None] if masked else None  # [batch, beams, slots]
+        masked = beams > 1 or window > 1 or min(lengths) < max(lengths)
+        self._unseen = (slots >= length)[:, None].repeat(1, beams, 1) if masked else None
         contexts = [prefix.context for prefix in prefixes]
-        self._context = column(contexts)[:, 0] if any(contexts) else None
+        self._context = torch.tensor(contexts) if any(contexts) else None
 
         self._stride = column([int(prefix.position is None) for prefix in prefixes])
         counted = slots[None, : self._filled]
@@ -60,25 +67,31 @@ class KVCache:
 
     @property
     def unseen(self) -> Tensor | None:
-        """[batch, 1, beams, filled slots]."""
-        return None if self._unseen is None else self._unseen[:, None, :, : self._filled]
+        """[batch, 1, beams, shown slots]."""
+        beams = self._beams if self._has_advanced else 1
+        return None if self._unseen is None else self._unseen[:, None, :beams, : self.shown]
 
     def advance(self, parents: Tensor | None = None) -> None:
         """`parents` is [batch, beams]: the beam that each one now continues."""
+        self._has_advanced = True
         # A sequence that has used up its steps idles in the last place while the others go on.
-        self._newest = (self._newest + self._beams).clamp_(max=self._capacity - 1)
+        self._newest.add_(self._beams).clamp_(max=self._capacity - 1)
         self._filled = min(self._filled + self._beams, self._capacity)
-        self._position = (self._position + self._stride).minimum(self._last_position)
+        self.shown = min(math.ceil(self._filled / self._window) * self._window, self._capacity)
+        self._position.add_(self._stride).clamp_(max=self._last_position)
         self.positions = self._position.expand(-1, self._beams)
         if self._unseen is not None:
             if parents is not None:
-                self._unseen = self._unseen[self._rows, parents]
+                self._unseen.copy_(self._unseen[self._rows, parents])
             self._unseen.scatter_(2, self._newest[..., None], False)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, headroom: int = 1
     ) -> Tensor:
         is_prefix = layer not in self._layers
+        if not is_prefix and self._attention == "fused" and native.suits(query, key, value):
+            cached = self._shown(layer)
+            return native.attend_to_cache(query, key, value, cached, self._newest, self._unseen)
         (keys, values), unseen = self.extend(layer, key, value), self.unseen
         if is_prefix:
             return ATTENTION[self._attention](query, key, value, 0.0, self._context, headroom)
@@ -95,7 +108,11 @@ class KVCache:
         keys, values = self._layers[layer]
         keys[self._rows, :, self._newest] = key.transpose(1, 2)
         values[self._rows, :, self._newest] = value.transpose(1, 2)
-        return keys[:, :, : self._filled], values[:, :, : self._filled]
+        return self._shown(layer)
+
+    def _shown(self, layer: int) -> KeysAndValues:
+        keys, values = self._layers[layer]
+        return keys[:, :, : self.shown], values[:, :, : self.shown]
 
     def _allocate(self, prefixes: Tensor) -> Tensor:
         """Room for the whole generation. It is zeroed, since a masked NaN would still spread."""
@@ -118,8 +135,9 @@ class SourceCache(KVCache):
         attention: AttentionKind,
         device: torch.device,
         beams: int = 1,
+        window: int = 1,
     ) -> None:
-        super().__init__(prefixes, steps, attention, device, beams)
+        super().__init__(prefixes, steps, attention, device, beams, window)
         sources = _padded([prefix.source for prefix in prefixes], device)
         self.first_tokens = torch.cat([sources, self.first_tokens], 1)
         self.source_length = sources.size(1)
@@ -132,9 +150,8 @@ class SourceCache(KVCache):
 
     @property
     def offsets(self) -> Tensor:
-        slots = torch.arange(self._filled, device=self.source_mask.device)
-        positions = (slots + self._beams - 1) // self._beams
-        return positions - positions[-1]
+        slots = torch.arange(self.shown, device=self.source_mask.device)
+        return (slots + self._beams - 1) // self._beams - self._position.amax()
 
     def advance(self, parents: Tensor | None = None) -> None:
         super().advance(parents)

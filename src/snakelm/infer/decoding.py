@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 import torch
 
 from snakelm.config import InferenceConfig
+from snakelm.infer.bandwidth import weight_bytes_per_step
 from snakelm.infer.beams import BeamSearch
 from snakelm.infer.cache import KVCache, SourceCache
-from snakelm.infer.forward import feed, prefill, share
+from snakelm.infer.forward import feeder, prefill, share
+from snakelm.infer.graph import FEWEST_STEPS, WINDOW, probe_graph
 from snakelm.infer.loading import LoadedModel
 from snakelm.infer.rules import Rules
 from snakelm.infer.sampling import Sampling
+from snakelm.infer.screening import make_screen, screening
 from snakelm.infer.search import Step
+from snakelm.kernels import MOST_SCREENED_ROWS
 from snakelm.models.prompting import Prefix
 
 # Called after each token with every prompt's completion so far, and whether that is finished.
@@ -27,6 +31,7 @@ class Timing:
     steps: int = 0
     tokens: int = 0
     cache_bytes: int = 0  # that this rank read
+    weight_bytes: int = 0
 
 
 class Decoder:
@@ -34,7 +39,13 @@ class Decoder:
 
     def __init__(self, model: LoadedModel, settings: InferenceConfig, rules: Rules) -> None:
         self._model, self._settings, self._rules = model, settings, rules
-        self.timing = Timing()
+        self.timing, self._weight_bytes = Timing(), weight_bytes_per_step(model.stage)
+        self.is_recorded = (
+            settings.graph
+            and settings.max_new_tokens >= FEWEST_STEPS
+            and probe_graph(model.device, model.dtype, model.tensor_group)
+        )
+        self.screen = make_screen(model, settings, rules)
 
     @torch.inference_mode()
     def complete(
@@ -78,9 +89,12 @@ class Decoder:
             ids, budgets, self._settings, self._rules, model.device, sources
         )
         # The last token is never fed.
+        steps, window = [n - 1 for n in budgets], WINDOW if self.is_recorded else 1
         cache = (SourceCache if any(sources) else KVCache)(
-            prefixes, [n - 1 for n in budgets], model.attention, model.device, beams
+            prefixes, steps, model.attention, model.device, beams, window
         )
+        feed = feeder(model, cache, self.is_recorded)
+        screen = self.screen if len(prefixes) <= MOST_SCREENED_ROWS else None
 
         def choose(logits: torch.Tensor | None) -> Step | None:
             proposal = search.empty_proposal() if logits is None else search.propose(logits)
@@ -92,9 +106,11 @@ class Decoder:
         while step is not None:
             started = time.perf_counter()
             cache.advance(step.parents)
-            step = choose(feed(model, step.tokens, cache))
+            with screening(model, screen):
+                step = choose(feed(step.tokens))
             timing.decode_seconds += time.perf_counter() - started
             timing.steps += 1
             timing.cache_bytes += cache.filled_bytes
+            timing.weight_bytes += self._weight_bytes - (screen.saved_bytes if screen else 0)
             yield search.completions
         timing.tokens += sum(len(completion) - 1 for completion in search.completions)

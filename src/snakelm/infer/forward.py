@@ -1,11 +1,13 @@
 """Feeding tokens through every pipeline stage, one stage after the other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch.distributed as dist
 from torch import Tensor
 
 from snakelm.infer.cache import KVCache
+from snakelm.infer.graph import RecordedStep
 from snakelm.infer.loading import LoadedModel
 from snakelm.models.prompting import Prefix
 
@@ -13,7 +15,7 @@ from snakelm.models.prompting import Prefix
 def prefill(model: LoadedModel, prefixes: Sequence[Prefix], cache: KVCache) -> Tensor | None:
     """The logits after each prefix, [batch, 1, vocabulary]. Only the last stage has any."""
     lengths = [len(prefix.ids) for prefix in prefixes]
-    hidden = _through_stage(model, cache.first_tokens, cache)
+    hidden = _through_stage(model, partial(model.stage, cache=cache), cache.first_tokens)
     if hidden is None:
         return None
     last = hidden[list(range(len(lengths))), [length - 1 for length in lengths]]
@@ -22,8 +24,19 @@ def prefill(model: LoadedModel, prefixes: Sequence[Prefix], cache: KVCache) -> T
 
 def feed(model: LoadedModel, tokens: Tensor, cache: KVCache) -> Tensor | None:
     """[batch, beams] -> [batch, beams, vocabulary], on the last stage."""
-    hidden = _through_stage(model, tokens, cache)
-    return None if hidden is None else model.stage.logits(hidden)
+    return feeder(model, cache)(tokens)
+
+
+def feeder(
+    model: LoadedModel, cache: KVCache, recorded: bool = False
+) -> Callable[[Tensor], Tensor | None]:
+    """`feed`, for all the steps of one cache."""
+
+    def step(x: Tensor) -> Tensor:
+        x = model.stage(x, cache=cache)
+        return model.stage.logits(x) if model.stage.is_last else x
+
+    return partial(_through_stage, model, RecordedStep(step, cache) if recorded else step)
 
 
 def share(model: LoadedModel, values: Tensor) -> Tensor:
@@ -35,14 +48,16 @@ def share(model: LoadedModel, values: Tensor) -> Tensor:
     return values
 
 
-def _through_stage(model: LoadedModel, tokens: Tensor, cache: KVCache) -> Tensor | None:
+def _through_stage(
+    model: LoadedModel, work: Callable[[Tensor], Tensor], tokens: Tensor
+) -> Tensor | None:
     stage, stages, x = model.stage, model.pipeline_group, tokens
     if stages is None:
-        return stage(x, cache=cache)
+        return work(x)
     if not stage.is_first:
         x = tokens.new_empty((*tokens.shape, model.hidden_size), dtype=model.dtype)
         dist.recv(x, group=stages, group_src=stages.rank() - 1)
-    x = stage(x, cache=cache)
+    x = work(x)
     if stage.is_last:
         return x
     dist.send(x.contiguous(), group=stages, group_dst=stages.rank() + 1)

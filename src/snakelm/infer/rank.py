@@ -12,13 +12,14 @@ import torch
 from snakelm.config import InferenceConfig, ParallelConfig, Precision
 from snakelm.console import say, warn
 from snakelm.errors import UserError
-from snakelm.infer.bandwidth import find_bandwidth, weight_bytes_per_step
+from snakelm.infer.bandwidth import find_bandwidth
 from snakelm.infer.decoding import Decoder
 from snakelm.infer.loading import LoadedModel, choose_dtype, load_model
 from snakelm.infer.prompts import Prompt
 from snakelm.infer.request import Request
 from snakelm.infer.rules import Rules
 from snakelm.infer.streaming import Streamer
+from snakelm.kernels.native.library import native_notice
 from snakelm.models.prompting import Prompting
 from snakelm.parallel.device import device_name
 from snakelm.parallel.mesh import Mesh, open_mesh
@@ -46,11 +47,13 @@ def generate_on_rank(
             warm_up.complete([prompting.prepare(prompts[0][:1])])
 
         decoder = Decoder(model, settings, request.rules)
+        if mesh.rank == 0:
+            say(_describe(model, decoder))
         streamer = Streamer(prompts, prompting, stream) if stream and mesh.rank == 0 else None
         with _explain_full_memory("the batch", "Lower --batch-size, --beams or --max-new-tokens."):
             completions = decoder.complete(prompts, streamer)
         timing = decoder.timing
-        (read,) = mesh.sum([timing.steps * weight_bytes_per_step(model.stage) + timing.cache_bytes])
+        (read,) = mesh.sum([timing.weight_bytes + timing.cache_bytes])
 
     name = device_name(mesh.device)
     peak = find_bandwidth(name, mesh.hosts if mesh.device.type == "cpu" else layout.ranks, profile)
@@ -90,11 +93,17 @@ def _load(
         mesh.pipeline,
         quantize=settings.quantize,
     )
-    if mesh.rank == 0:
-        methods = ", ".join(f"{name} ({way})" for name, way in model.gemm_methods.items())
-        say(f"attention: {model.attention}; products: {methods}")
     mesh.barrier()  # the group of all ranks has the patience for a slow disk; the others have not
     return model
+
+
+def _describe(model: LoadedModel, decoder: Decoder) -> str:
+    """Which of the fast paths run."""
+    methods = ", ".join(f"{name} ({way})" for name, way in model.gemm_methods.items())
+    steps = "recorded" if decoder.is_recorded else "eager"
+    line = f"attention: {model.attention}; products: {methods}; steps: {steps}"
+    line += "; logits: screened" * bool(decoder.screen)
+    return f"{line}\n{native_notice(model.device)}".strip()
 
 
 def _usable_timings(profile: GemmProfile | None, mesh: Mesh, dtype: Precision) -> list[GemmTiming]:

@@ -1,3 +1,14 @@
-"""Fused operations, each beside its plain reference."""
+"""Fused operations, each beside its plain reference. The sizes here are the planner's too."""
 
 IGNORED_LABEL = -100  # a position without a loss
+
+QUERY_TILE = 256  # of the attention that needs no fused kernel
+CPU_LOSS_CHUNK, LOSS_CHUNK = 512, 4096  # tokens whose logits exist at a time
+
+BITS = {"int8": 8, "int4": 4}
+GROUP_SIZES = {8: 64, 4: 32}  # columns to a scale, by bits
+SMALLEST_GROUP = 8  # below this, the scales would take much of what the integers save
+# Weights expanded at a time. A CPU's stay in its cache until they are used. An accelerator's take
+# few launches, and are still small beside a nearly full device.
+CPU_EXPANDED, EXPANDED = 1 << 19, 1 << 24
+MOST_SCREENED_ROWS = 4  # with more, arithmetic limits the output layer, and memory does not

@@ -1,4 +1,4 @@
-"""Attention: PyTorch's fused kernel, and a plain path for devices without one."""
+"""Attention as the models call it: by a fused kernel, or in tiles on a device without one."""
 
 import warnings
 from collections.abc import Callable
@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-AttentionKind = Literal["fused", "plain"]
+from snakelm.kernels.native import attention as native
+from snakelm.kernels.pattern import Pattern
+from snakelm.kernels.tiled_attention import tiled_attention
 
-QUERY_TILE = 256
+AttentionKind = Literal["fused", "plain"]
 
 
 class Attention(Protocol):
@@ -38,12 +40,14 @@ def fused_attention(
     context: Tensor | None = None,
     headroom: int = 1,  # the kernels keep scores in fp32
 ) -> Tensor:
+    pattern = Pattern(True, context)
+    if native.suits(query, key, value):
+        return native.attend(query, key, value, pattern, query.size(3) ** -0.5, dropout)
     if context is None:
         return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
-    slots = torch.arange(query.size(2), device=query.device)
-    return F.scaled_dot_product_attention(
-        query, key, value, ~_unseen(slots, slots, context), dropout
-    )
+    slots = range(query.size(2))
+    seen = ~pattern.unseen(slots, slots, query.device)
+    return F.scaled_dot_product_attention(query, key, value, seen, dropout)
 
 
 def plain_attention(
@@ -54,17 +58,8 @@ def plain_attention(
     context: Tensor | None = None,
     headroom: int = 1,
 ) -> Tensor:
-    """Matrix products and a softmax. Without a context, a tile of queries meets no later keys."""
-    length = query.size(2)
-    slots = torch.arange(length, device=query.device)
-    tiles = []
-    for start in range(0, length, QUERY_TILE):
-        tile = slice(start, start + QUERY_TILE)
-        keys = slice(tile.stop if context is None else length)
-        unseen = _unseen(slots[tile], slots[keys], context)
-        weights = attention_weights(query[:, :, tile], key[:, :, keys], unseen, headroom)
-        tiles.append(F.dropout(weights, dropout) @ value[:, :, keys])
-    return torch.cat(tiles, 2)
+    pattern, scale = Pattern(True, context), query.size(3) ** -0.5
+    return tiled_attention(query, key, value, pattern, scale, dropout, headroom)
 
 
 def attention_weights(query: Tensor, key: Tensor, unseen: Tensor | None, headroom: int) -> Tensor:
@@ -77,27 +72,37 @@ def attention_weights(query: Tensor, key: Tensor, unseen: Tensor | None, headroo
     return scores.softmax(-1, dtype=torch.float32).to(query.dtype)
 
 
-def _unseen(queries: Tensor, keys: Tensor, context: Tensor | None) -> Tensor:
-    later = keys > queries[:, None]
-    return later if context is None else later & (keys >= context[:, None, None, None])
-
-
 ATTENTION: dict[AttentionKind, Attention] = {"fused": fused_attention, "plain": plain_attention}
 
-# T5's kind: (query, key, value, bias, dropout). Scores are not scaled, and the bias, which
-# broadcasts to [batch, heads, queries, keys], is also the mask.
-BiasedAttention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+# T5's kind: (query, key, value, bias, dropout). Scores are not scaled. A bias that is a tensor
+# broadcasts to [batch, heads, queries, keys], and is also the mask.
+Bias = Pattern | Tensor
+BiasedAttention = Callable[[Tensor, Tensor, Tensor, Bias, float], Tensor]
+
+
+def shared_bias(attend: BiasedAttention, pattern: Pattern, length: int) -> Bias:
+    """For all the layers of a stack. PyTorch's kernel needs it spelt out, which is done once."""
+    assert pattern.by_offset is not None
+    if attend is fused_biased_attention and not native.suits(pattern.by_offset):
+        return pattern.spelt_out(length, length)
+    return pattern
 
 
 def fused_biased_attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float = 0.0
+    query: Tensor, key: Tensor, value: Tensor, bias: Bias, dropout: float = 0.0
 ) -> Tensor:
+    if isinstance(bias, Pattern):
+        if native.suits(query, key, value):
+            return native.attend(query, key, value, bias, 1.0, dropout)
+        bias = bias.spelt_out(query.size(2), key.size(2))
     return F.scaled_dot_product_attention(query, key, value, bias, dropout, scale=1.0)
 
 
 def plain_biased_attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float = 0.0
+    query: Tensor, key: Tensor, value: Tensor, bias: Bias, dropout: float = 0.0
 ) -> Tensor:
+    if isinstance(bias, Pattern):
+        return tiled_attention(query, key, value, bias, 1.0, dropout)
     weights = (query @ key.mT).add_(bias).softmax(-1, dtype=torch.float32).to(query.dtype)
     return F.dropout(weights, dropout) @ value
 
@@ -129,7 +134,7 @@ def probe_attention(
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         query, key, value = noise.to(device, dtype, copy=True).requires_grad_()
-        context = torch.tensor([5], device=device) if has_context else None
+        context = torch.tensor([5]) if has_context else None
         try:
             with sdpa_kernel(kernels):
                 if biased:
@@ -145,7 +150,9 @@ def probe_attention(
 
 def _probe_biased(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> AttentionKind:
     """The bias is learned, and few kernels give its gradient."""
-    bias = (query @ value.mT).detach().requires_grad_()
+    length = query.size(2)
+    by_offset = torch.linspace(-1, 1, 2 * length - 1).repeat(2, 1).to(query).requires_grad_()
+    bias = shared_bias(fused_biased_attention, Pattern(by_offset=by_offset), length)
     fused_biased_attention(query, key, value, bias, dropout).sum().backward()
     fused, plain = (attend(query, key, value, bias, 0.0) for attend in BIASED_ATTENTION.values())
     return "fused" if torch.allclose(fused, plain, atol=0.05) else "plain"

@@ -1,6 +1,8 @@
 """The output layer and its cross-entropy, without ever holding all the logits."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +10,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from snakelm.kernels import IGNORED_LABEL
+from snakelm.kernels import CPU_LOSS_CHUNK, IGNORED_LABEL, LOSS_CHUNK
+from snakelm.kernels.native import library
+from snakelm.kernels.native.rows import softmax_
 
 # Not -inf: a rank whose rows are all padding must still get a finite log-sum-exp.
 _PADDING_LOGIT = -1e30
@@ -33,6 +37,7 @@ def linear_cross_entropy(
     group: dist.ProcessGroup | None = None,
     chunk_tokens: int | None = None,
     exchange: AbstractContextManager[None] | None = None,
+    compiled: bool = False,
 ) -> Tensor:
     """`scale` times the summed cross-entropy of `hidden @ weight.T` against `labels`, in fp32.
 
@@ -42,12 +47,32 @@ def linear_cross_entropy(
 
     The loss scale belongs in `scale`: applied later, it would find fp16 gradients already lost.
     """
-    chunk_tokens = chunk_tokens or (512 if hidden.is_cpu else 4096)
+    chunk_tokens = chunk_tokens or (CPU_LOSS_CHUNK if hidden.is_cpu else LOSS_CHUNK)
     with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    sharing = first_row, group, exchange or nullcontext()
+    share = _Share(first_row, max(vocab_size - first_row, 0), group, exchange or nullcontext())
     return _LinearCrossEntropy.apply(
-        hidden, weight, labels, vocab_size, scale, *sharing, chunk_tokens, with_gradients
+        hidden, weight, labels, share, scale, chunk_tokens, compiled, with_gradients
     )
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A rank's part of the vocabulary."""
+
+    first_row: int
+    real_rows: int
+    group: dist.ProcessGroup | None
+    exchange: AbstractContextManager[None]
+
+    def combine(self, total: Tensor, label_logit: Tensor) -> tuple[Tensor, Tensor]:
+        """Only two numbers a token cross between ranks: its log-sum-exp and its label's logit."""
+        if self.group is None:
+            return total, label_logit
+        gathered = [total.new_empty(len(total), 2) for _ in range(self.group.size())]
+        with self.exchange:
+            dist.all_gather(gathered, torch.cat([total, label_logit], 1), self.group)
+        totals, label_logits = torch.stack(gathered, 2).unbind(1)  # each [tokens, ranks]
+        return totals.logsumexp(1, keepdim=True), label_logits.sum(1, keepdim=True)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -59,52 +84,42 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden: Tensor,  # [tokens, hidden]
         weight: Tensor,  # [rows, hidden]
         labels: Tensor,  # [tokens]
-        vocab_size: int,
+        share: _Share,
         scale: float,
-        first_row: int,
-        group: dist.ProcessGroup | None,
-        exchange: AbstractContextManager[None],
         chunk_tokens: int,
+        compiled: bool,
         with_gradients: bool,
     ) -> Tensor:
-        rows = len(weight)
+        rows, is_wide = len(weight), hidden.dtype == torch.float32
         counted = (labels != IGNORED_LABEL).float()[:, None]
-        columns = labels[:, None] - first_row
+        columns = labels[:, None] - share.first_row
         is_here = ((columns >= 0) & (columns < rows)).float()
         columns = columns.clamp(0, rows - 1)
 
         loss = hidden.new_zeros((), dtype=torch.float32)
-        buffer = hidden.new_empty(min(chunk_tokens, len(hidden)), rows, dtype=torch.float32)
+        buffer = hidden.new_empty(min(chunk_tokens, len(hidden)), rows)
         if with_gradients:
             grad_hidden = torch.empty_like(hidden)
-            grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+            grad_weight = torch.empty_like(weight, dtype=torch.float32)
 
         for start in range(0, len(hidden), chunk_tokens):
             chunk = slice(start, start + chunk_tokens)
-            x = hidden[chunk]
-            logits = buffer[: len(x)]
-            if x.dtype == torch.float32:
-                torch.mm(x, weight.T, out=logits)
-            else:
-                logits.copy_(x @ weight.T)
-            logits[:, max(vocab_size - first_row, 0) :] = _PADDING_LOGIT
-
-            log_p, label_log_p = _log_softmax_(
-                logits, columns[chunk], is_here[chunk], group, exchange
-            )
-            loss -= (label_log_p * counted[chunk]).sum()
-            if not with_gradients:
-                continue
-
-            grad_logits = log_p.exp_().scatter_add_(1, columns[chunk], -is_here[chunk])
+            x, label = hidden[chunk], (columns[chunk], is_here[chunk])
+            logits = torch.mm(x, weight.T, out=buffer[: len(x)])
+            label_logit = logits.gather(1, columns[chunk]) * is_here[chunk]
+            softmax = (_CompiledSoftmax if compiled else _Softmax)(logits, share.real_rows)
+            total, label_logit = share.combine(softmax.total, label_logit)
+            loss += ((total - label_logit) * counted[chunk]).sum()
             token_scale = counted[chunk] * scale
-            if x.dtype == torch.float32:  # scaling the narrow matrices saves a pass over the wide
+            if with_gradients and is_wide:  # scaling the narrow matrices saves a pass over the wide
+                grad_logits = softmax.gradient(total, *label, None)
                 torch.mm(grad_logits, weight, out=grad_hidden[chunk]).mul_(token_scale)
-                grad_weight.addmm_(grad_logits.T, x * token_scale)
-            else:
-                grad_logits = grad_logits.mul_(token_scale).to(x.dtype)
+                grad_weight.addmm_(grad_logits.T, x * token_scale, beta=int(start > 0))
+            elif with_gradients:
+                grad_logits = softmax.gradient(total, *label, token_scale)
                 torch.mm(grad_logits, weight, out=grad_hidden[chunk])
-                grad_weight += grad_logits.T @ x
+                (grad_weight.add_ if start else grad_weight.copy_)(grad_logits.T @ x)
+            del softmax
 
         if with_gradients:
             ctx.save_for_backward(grad_hidden, grad_weight.to(weight.dtype))
@@ -113,28 +128,69 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad_loss, grad_weight * grad_loss, *[None] * 8
+        return grad_hidden * grad_loss, grad_weight * grad_loss, *[None] * 6
 
 
-def _log_softmax_(
+class _Softmax:
+    """Over a rank's logits, which it overwrites. `total` is their log-sum-exp."""
+
+    def __init__(self, logits: Tensor, real_rows: int) -> None:
+        self._logits, self._shares = logits, logits.float()
+        shares = self._shares
+        shares[:, real_rows:] = _PADDING_LOGIT
+        if library.suits(shares):
+            self.total = softmax_(shares)
+        else:
+            first = shares[:, :1].clone()
+            self.total = first - torch.log_softmax(shares, 1, out=shares)[:, :1]
+            shares.exp_()
+
+    def gradient(
+        self, total: Tensor, columns: Tensor, is_here: Tensor, scale: Tensor | None
+    ) -> Tensor:
+        """Of the logits, in their type. `total` is that of all ranks."""
+        if total is not self.total:
+            self._shares.mul_((self.total - total).exp_())
+        gradient = self._shares.scatter_add_(1, columns, -is_here)
+        return gradient if scale is None else torch.mul(gradient, scale, out=self._logits)
+
+
+class _CompiledSoftmax:
+    """The same in two kernels, which widen the logits as they read them."""
+
+    def __init__(self, logits: Tensor, real_rows: int) -> None:
+        self._logits, self._real_rows = logits, real_rows
+        self.total = _compiled(_log_sum_exp)(logits, real_rows)
+
+    def gradient(
+        self, total: Tensor, columns: Tensor, is_here: Tensor, scale: Tensor | None
+    ) -> Tensor:
+        _compiled(_to_gradient_)(self._logits, self._real_rows, total, columns, is_here, scale)
+        return self._logits
+
+
+@cache
+def _compiled(function: Any) -> Any:
+    return torch.compile(function, dynamic=False)
+
+
+def _widened(logits: Tensor, real_rows: int) -> Tensor:
+    is_padding = torch.arange(logits.size(1), device=logits.device) >= real_rows
+    return logits.float().masked_fill(is_padding, _PADDING_LOGIT)
+
+
+def _log_sum_exp(logits: Tensor, real_rows: int) -> Tensor:
+    return _widened(logits, real_rows).logsumexp(1, keepdim=True)
+
+
+def _to_gradient_(
     logits: Tensor,
+    real_rows: int,
+    total: Tensor,
     columns: Tensor,
     is_here: Tensor,
-    group: dist.ProcessGroup | None,
-    exchange: AbstractContextManager[None],
-) -> tuple[Tensor, Tensor]:
-    """Log-probabilities over the whole vocabulary, in place, and those of the labels."""
-    if group is None:
-        log_p = torch.log_softmax(logits, 1, out=logits)
-        return log_p, log_p.gather(1, columns)
-
-    # Only two numbers a token cross between ranks: the local log-sum-exp and the label's logit.
-    label_logit, first_logit = logits.gather(1, columns) * is_here, logits[:, :1].clone()
-    log_p = torch.log_softmax(logits, 1, out=logits)
-    local_total = first_logit - log_p[:, :1]
-    gathered = [logits.new_empty(len(logits), 2) for _ in range(group.size())]
-    with exchange:
-        dist.all_gather(gathered, torch.cat([local_total, label_logit], 1), group)
-    totals, label_logits = torch.stack(gathered, 2).unbind(1)  # each [tokens, ranks]
-    total = totals.logsumexp(1, keepdim=True)
-    return log_p.add_(local_total - total), label_logits.sum(1, keepdim=True) - total
+    scale: Tensor | None,
+) -> None:
+    is_label = torch.arange(logits.size(1), device=logits.device) == columns
+    gradient = (_widened(logits, real_rows) - total).exp() - is_label * is_here
+    logits.copy_(gradient if scale is None else gradient * scale)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from snakelm.kernels import quantized_linear
+from snakelm.kernels.native import library, products
 from snakelm.kernels.quantized import BITS, quantize
 
 W = TypeVar("W")  # an [out, in] weight: a Tensor, or Quantized
@@ -23,6 +24,7 @@ class Method(Generic[W, P]):
     bits: int | None = None  # of the quantised weights that it takes
     cpu_only: bool = False
     widens: bool = False  # it multiplies 16-bit numbers in fp32
+    native: bool = False  # it needs the kernels in C
 
 
 def _transpose_storage(weight: Tensor) -> Tensor:
@@ -47,6 +49,17 @@ def _multiply_widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     )
 
 
+def _multiply_natively(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if products.suits(x, weight):
+        return products.multiply(x, weight, bias)
+    return (F.linear if x.dtype == torch.float32 else _multiply_widened)(x, weight, bias)
+
+
+def _native_method(bits: int) -> Method[Any, Any]:
+    ways = quantized_linear
+    return Method(ways.pack_for_native, ways.multiply_natively, bits=bits, cpu_only=True, native=True)
+
+
 def _quantized_methods(name: str, bits: int) -> dict[str, Method[Any, Any]]:
     ways = quantized_linear
     return {
@@ -57,7 +70,7 @@ def _quantized_methods(name: str, bits: int) -> dict[str, Method[Any, Any]]:
     }
 
 
-# The order counts: without a profile the first that runs is used, and gemm_config.in numbers them.
+# gemm_config.in numbers them in this order.
 METHODS: dict[str, Method[Any, Any]] = {
     "linear": Method(Tensor.contiguous, F.linear),
     "transposed": Method(_transpose_storage, F.linear),
@@ -65,22 +78,26 @@ METHODS: dict[str, Method[Any, Any]] = {
     "widened": Method(Tensor.contiguous, _multiply_widened, cpu_only=True, widens=True),
     **_quantized_methods("int8", BITS["int8"]),
     **_quantized_methods("int4", BITS["int4"]),
+    "native": Method(Tensor.contiguous, _multiply_natively, cpu_only=True, native=True),
+    **{f"{name}-native": _native_method(bits) for name, bits in BITS.items()},
 }
 
 
 def available_methods(
     device: torch.device, dtype: torch.dtype, bits: int | None = None
 ) -> dict[str, Method[Any, Any]]:
-    """Those that run here, for weights of `dtype` or else quantised to `bits`.
+    """Those that run here, for weights of `dtype` or else quantised to `bits`. The default is first.
 
     What a CPU has depends on the build of PyTorch, and on its instructions.
     """
     x = torch.zeros(32, 32, device=device, dtype=dtype)
     weight = quantize(x, bits) if bits else x
     methods = {}
-    for name, method in METHODS.items():
+    for name, method in sorted(METHODS.items(), key=lambda n: (not n[1].native, not n[1].widens)):
         pointless = method.widens and dtype == torch.float32
         if method.bits != bits or pointless or (method.cpu_only and device.type != "cpu"):
+            continue
+        if method.native and library.why_unavailable():
             continue
         try:
             prepared = method.prepare(weight)

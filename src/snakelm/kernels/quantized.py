@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-BITS = {"int8": 8, "int4": 4}
-GROUP_SIZES = {8: 64, 4: 32}  # columns to a scale, by bits
-_SMALLEST_GROUP = 8  # below this, the scales would take much of what the integers save
+from snakelm.kernels import BITS as BITS
+from snakelm.kernels import GROUP_SIZES, SMALLEST_GROUP
+
 _BLOCK_ELEMENTS = 1 << 20
 
 
@@ -41,7 +41,7 @@ class Quantized:
 def default_groups(columns: int, bits: int) -> int:
     """Groups of a fixed size, so that shards of whole groups quantise as the whole weight does."""
     size = math.gcd(columns, GROUP_SIZES[bits])
-    return columns // size if size >= _SMALLEST_GROUP else 1
+    return columns // size if size >= SMALLEST_GROUP else 1
 
 
 def quantize(weight: Tensor, bits: int, groups: int = 1) -> Quantized:

@@ -1,6 +1,6 @@
 """Multiplying by a quantised weight without ever expanding more than a block of it.
 
-The reference for both ways is `F.linear(x, weight.dequantize(x.dtype), bias)`.
+The reference for each way is `F.linear(x, weight.dequantize(x.dtype), bias)`.
 """
 
 from collections.abc import Callable
@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from snakelm.kernels import CPU_EXPANDED, EXPANDED
+from snakelm.kernels.native import products
 from snakelm.kernels.quantized import Quantized, pack_int4, unpack_int4
 
-_CPU_BLOCK = 1 << 19  # weights expanded at a time: they stay in the cache until they are used
-_ACCELERATOR_BLOCK = 1 << 24  # few launches, and still small beside a nearly full device
 _TILE = 128  # outputs whose sums the lookup kernel keeps in registers
 _MOST_LOOKUP_ROWS = {8: 12, 4: 6}  # by bits; beyond this, expanding once costs less
 
@@ -35,7 +35,7 @@ def multiply_in_blocks(
     """`rows_of` gives rows of the weight in the dtype that this device multiplies well."""
     on_cpu = x.device.type == "cpu"  # most CPUs only emulate 16-bit products
     wide = x.float() if on_cpu else x
-    step = max(1, (_CPU_BLOCK if on_cpu else _ACCELERATOR_BLOCK) // (_TILE * x.size(-1))) * _TILE
+    step = max(1, (CPU_EXPANDED if on_cpu else EXPANDED) // (_TILE * x.size(-1))) * _TILE
     result = x.new_empty((*x.shape[:-1], outputs))
     for start in range(0, outputs, step):
         rows = slice(start, start + step)
@@ -63,6 +63,16 @@ def multiply_by_expanding(x: Tensor, weight: Packed, bias: Tensor | None) -> Ten
         return torch.mul(grouped, scales, out=x.new_empty(grouped.shape)).flatten(1)  # one pass
 
     return multiply_in_blocks(x, weight.outputs, rows_of, bias)
+
+
+def pack_for_native(weight: Quantized) -> Packed:
+    return pack_rows(Quantized(weight.values, weight.scales.float(), weight.bits))
+
+
+def multiply_natively(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    if products.suits(x, weight.values, weight.scales):
+        return products.multiply(x, weight.values, bias, weight.scales)
+    return multiply_by_expanding(x, weight, bias)
 
 
 def pack_tables(weight: Quantized) -> Packed:
@@ -125,7 +135,7 @@ def _expand_tables(x: Tensor, weight: Packed) -> Tensor:
         if weight.bits == 8
         else operators.embedding_bag_4bit_unpack
     )
-    step = max(1, _CPU_BLOCK // (_TILE * x.size(1)))
+    step = max(1, CPU_EXPANDED // (_TILE * x.size(1)))
     parts = []
     for tables, scales in zip(weight.values.split(step), weight.scales.split(step), strict=True):
         block = unpack(tables.flatten(0, 1)).view(*scales.shape[:2], -1, _TILE)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snakelm.kernels.cross_entropy import linear_cross_entropy
+from snakelm.kernels.tiled_attention import default_generator
 
 # (input, weight, bias) -> output. Inference puts the fastest one for each shape in its place.
 Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -36,6 +37,8 @@ class Embedding(nn.Module):
     def __init__(self, size: int, rows: int, width: int) -> None:
         super().__init__()
         self.size = size
+        self.rows = range(rows)  # of the whole table, that this one holds
+        self.compiles_loss = False
         self.weight = nn.Parameter(torch.empty(rows, width))
         self.multiply: Multiply = F.linear
 
@@ -47,7 +50,9 @@ class Embedding(nn.Module):
 
     def loss(self, hidden: Tensor, labels: Tensor, scale: float) -> Tensor:
         hidden, labels = hidden.flatten(0, -2), labels.flatten()
-        return linear_cross_entropy(hidden, self.weight, labels, self.size, scale)
+        return linear_cross_entropy(
+            hidden, self.weight, labels, self.size, scale, compiled=self.compiles_loss
+        )
 
 
 class Dropout(nn.Module):
@@ -63,19 +68,18 @@ class Dropout(nn.Module):
         self.per_head = per_head
 
     def forward(self, x: Tensor, seed: int | None) -> Tensor:
-        return F.dropout(x, self.prepare(x.device, seed))
+        probability = self.prepare(x.device, seed)
+        return F.dropout(x, probability) if probability else x
 
     def prepare(self, device: torch.device, seed: int | None) -> float:
         """Seed the device for this mask and return its probability. No seed means no dropout."""
-        if seed is None or not self.probability:
+        if not self.probability or seed is None:
             return 0.0
-        generator = (
-            torch.cuda.default_generators[device.index]
-            if device.type == "cuda"
-            else torch.default_generator
-        )
-        generator.manual_seed(seed ^ zlib.crc32(self.place.encode()))
+        self.reseed(device, seed)
         return self.probability
+
+    def reseed(self, device: torch.device, seed: int) -> None:
+        default_generator(device).manual_seed(seed ^ zlib.crc32(self.place.encode()))
 
 
 class Cache(Protocol):

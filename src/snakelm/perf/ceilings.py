@@ -27,7 +27,7 @@ def measure_gemm_ceiling(device: torch.device, precision: Precision) -> float:
         trials = [
             trial
             for method in available_methods(device, DTYPES[precision]).values()
-            if not method.widens  # that would be fp32's ceiling
+            if not (method.widens or method.native)  # fp32's ceiling, or no way to multiply many rows
             for trial in _survey(method, device, DTYPES[precision])
         ]
         _, size, method = max(trials, key=lambda trial: trial[0])
@@ -39,7 +39,12 @@ def measure_bandwidth(device: torch.device) -> float:
     """Bytes read a second. Decoding reads every weight for each token, and writes next to none."""
     with _all_cores():
         matrix = torch.ones(_BANDWIDTH_BYTES // (4 * 4096), 4096, device=device)
-        readers = (partial(torch.sum, matrix), partial(torch.mv, matrix, matrix[0]))
+        default = next(iter(available_methods(device, matrix.dtype).values()))
+        readers = [
+            partial(torch.sum, matrix),
+            partial(torch.mv, matrix, matrix[0]),
+            partial(default.multiply, matrix[:1], matrix, None),
+        ]
         reader = min(readers, key=lambda read: seconds_per_call(read, device, 0.1))
         return matrix.nbytes / _sustained_seconds(reader, device)
 

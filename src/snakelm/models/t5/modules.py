@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snakelm.config import ModelConfig
-from snakelm.kernels.attention import BiasedAttention
+from snakelm.kernels.attention import Bias, BiasedAttention, shared_bias
+from snakelm.kernels.pattern import Pattern
 from snakelm.models.layers import Dropout, Embedding, KeysAndValues, Linear, PairCache, Side, Stage
 
 if TYPE_CHECKING:
@@ -33,13 +34,9 @@ class RelativePositions(nn.Module):
         self.causal, self.farthest = causal, config.position_distance
         self.weight = nn.Parameter(torch.empty(config.heads, config.position_buckets))
 
-    def forward(self, queries: int, keys: int) -> Tensor:
-        """[1, heads, queries, keys], where the queries are the last of the keys."""
-        offsets = torch.arange(1 - keys, queries, device=self.weight.device)  # key - query
-        by_offset = self.at(offsets)
-        if self.causal:
-            by_offset = by_offset.masked_fill(offsets > 0, -torch.inf)
-        return by_offset.unfold(1, keys, 1).flip(1)[None]
+    def forward(self, length: int, padding: Tensor | None = None) -> Pattern:
+        offsets = torch.arange(1 - length, length, device=self.weight.device)  # key - query
+        return Pattern(self.causal, by_offset=self.at(offsets).contiguous(), padding=padding)
 
     def at(self, offsets: Tensor) -> Tensor:
         """[heads, offsets]."""
@@ -81,7 +78,7 @@ class Attention(Branch):
         key, value = both.transpose(1, 2).unbind(3)
         return key, value
 
-    def forward(self, x: Tensor, seen: KeysAndValues, bias: Tensor, seed: int | None) -> Tensor:
+    def forward(self, x: Tensor, seen: KeysAndValues, bias: Bias, seed: int | None) -> Tensor:
         query = self.query(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
         heads = self.shrunk(self.attend(query, *seen, bias, self.dropout.prepare(x.device, seed)))
         return self.out_dropout(self.out(heads.transpose(1, 2).flatten(2)), seed)
@@ -117,7 +114,7 @@ class EncoderBlock(nn.Module):
         self.mlp_norm = _norm(config)
         self.mlp = MLP(config, layer)
 
-    def forward(self, x: Tensor, bias: Tensor, seed: int | None) -> Tensor:
+    def forward(self, x: Tensor, bias: Bias, seed: int | None) -> Tensor:
         normal = self.attention_norm(x)
         x = x + self.attention(normal, self.attention.keys_and_values(normal), bias, seed)
         return x + self.mlp(self.mlp_norm(x), seed)
@@ -137,9 +134,9 @@ class DecoderBlock(nn.Module):
     def forward(
         self,
         x: Tensor,
-        bias: Tensor,
+        bias: Bias,
         source: Tensor,
-        padding: Tensor,
+        padding: Bias,
         seed: int | None,
         cache: PairCache | None = None,
     ) -> Tensor:
@@ -158,6 +155,7 @@ class T5(Stage, Branch):
     def __init__(self, t5: "T5Architecture", layers: range, attend: BiasedAttention) -> None:
         config = t5.config
         super().__init__(layers, of=config.depth)
+        self.attend = attend
         self.encoder = [str(i) for i in layers if i in t5.encoder]
         self.decoder = [str(i) for i in layers if i in t5.decoder]
         self.ends_encoder, self.tied_head = t5.encoder[-1] in layers, config.tied_head
@@ -224,13 +222,19 @@ class T5(Stage, Branch):
                 target = self.target_dropout(self.shrunk(self.tokens(decoder_tokens)), seed)
             else:  # under sequence parallelism, the same share of each
                 source, target = x.tensor_split([x.size(1) * sources // (sources + targets)], 1)
-        padding = torch.where(source_mask, 0.0, -torch.inf).to(source.dtype)[:, None, None]
+        padding = torch.where(source_mask, 0.0, -torch.inf).to(source.dtype)
         if source.size(1):
             source = self.encode(source, padding, seed)
         if self.decoder:
-            bias = self._step_bias(cache) if cache else self.decoder_positions(targets, targets)
+            bias: Bias
+            cross: Bias
+            if cache:
+                bias, cross = self._step_bias(cache), padding[:, None, None]
+            else:
+                bias = shared_bias(self.attend, self.decoder_positions(targets), targets)
+                cross = Pattern(padding=padding)
             for layer in self.decoder:
-                target = self.blocks[layer](target, bias, source, padding, seed, cache)
+                target = self.blocks[layer](target, bias, source, cross, seed, cache)
         if not self.is_last:
             return torch.cat([source, target], 1)
         target = self.decoder_dropout(self.decoder_norm(target), seed)
@@ -241,7 +245,8 @@ class T5(Stage, Branch):
     def encode(self, source: Tensor, padding: Tensor, seed: int | None) -> Tensor:
         """This stage's part of the encoder."""
         if self.encoder:
-            bias = self.encoder_positions(padding.size(3), padding.size(3)) + padding
+            length = padding.size(1)
+            bias = shared_bias(self.attend, self.encoder_positions(length, padding), length)
             for layer in self.encoder:
                 source = self.blocks[layer](source, bias, seed)
         if self.ends_encoder:

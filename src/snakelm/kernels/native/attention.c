@@ -1,0 +1,305 @@
+// Attention and its gradients, a block of scores at a time, which stays in a core's first cache.
+//
+// A block is [keys, TILE]: a vector's lanes are queries. So any head size fills the vectors, and a
+// softmax needs no sum across lanes. All arithmetic is in fp32.
+#include "vectors.h"
+
+enum { VECTORS = LANES / 4, TILE = VECTORS * LANES, ROWS = 6, BLOCK = 8 * ROWS };
+
+// c[rows, width] (+)= a @ b, for one group of ROWS rows and `vectors` vectors of columns.
+INLINE void patch(float *c, const float *a, long a_row, long a_step, const float *b, long width,
+                  long depth, int vectors, bool adds) {
+    Floats sums[ROWS][VECTORS];
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sums[r][v] = adds ? load(FP32, c + r * width, v * LANES) : all(0);
+    }
+    for (long k = 0; k < depth; k++, a += a_step, b += width) {
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r][v] += a[r * a_row] * load(FP32, b, v * LANES);
+        }
+    }
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        UNROLLED for (int v = 0; v < vectors; v++) store(c + r * width, v * LANES, sums[r][v]);
+    }
+}
+
+// c[rows, width] (+)= a[rows, depth] @ b[depth, width]. `a` and `c` have room for ROWS more rows.
+static void product(float *c, const float *a, long a_row, long a_step, const float *b, long rows,
+                    long width, long depth, bool adds) {
+    for (long r = 0; r < rows; r += ROWS, c += ROWS * width, a += ROWS * a_row) {
+        long i = 0;
+        for (; i + TILE <= width; i += TILE)
+            patch(c + i, a, a_row, a_step, b + i, width, depth, VECTORS, adds);
+        for (; i + 2 * LANES <= width; i += 2 * LANES)
+            patch(c + i, a, a_row, a_step, b + i, width, depth, 2, adds);
+        if (i < width) patch(c + i, a, a_row, a_step, b + i, width, depth, 1, adds);
+    }
+}
+
+// What `Pattern` in kernels/pattern.py describes, and the tensors: [batch, heads, length, size].
+typedef struct {
+    const Array *query, *key, *value, *context, *by_offset, *padding, *seed;
+    bool causal;
+    float scale, dropout;
+} Problem;
+
+// One head of one sample, copied to where its numbers lie close together.
+typedef struct {
+    const Problem *problem;
+    long sample, number, queries, keys, size, width;  // the width is the size in whole vectors
+    long context, unpadded;                           // counts of keys
+    uint32_t seed;
+    float *key, *value;  // [keys, width]
+    float *padding;      // [keys]
+    float *bias;         // by query - key + keys - 1
+    float *scores;       // [BLOCK, TILE]
+} Head;
+
+// A tile of queries, or of something that each query has.
+typedef struct {
+    float *rows;     // [TILE, width]
+    float *columns;  // [width, TILE]
+} Tile;
+
+static Head new_head(const Problem *p) {
+    Head head = {p, .queries = p->query->size[2], .keys = p->key->size[2], .size = p->key->size[3]};
+    head.width = round_up(head.size, LANES);
+    head.key = zeros((head.keys + ROWS) * head.width);
+    head.value = zeros((head.keys + ROWS) * head.width);
+    head.padding = zeros(head.keys);
+    head.bias = zeros(head.queries + head.keys + TILE);
+    head.scores = zeros(BLOCK * TILE);
+    return head;
+}
+
+static void free_head(Head *head) {
+    free(head->key), free(head->value), free(head->padding), free(head->bias), free(head->scores);
+}
+
+static Tile new_tile(const Head *head) {
+    return (Tile){zeros(TILE * head->width), zeros((head->width + ROWS) * TILE)};
+}
+
+static void free_tile(Tile tile) { free(tile.rows), free(tile.columns); }
+
+INLINE Words scrambled(Words x) {
+    x = (x ^ x >> 16) * 0x85ebca6bu;  // MurmurHash3's finaliser
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+}
+
+static void read_head(Head *head, long task) {
+    const Problem *p = head->problem;
+    long b = head->sample = task / p->key->size[1], h = head->number = task % p->key->size[1];
+    head->context = p->context ? *(int64_t *)at(p->context, b) : 0;
+    head->seed = p->seed ? scrambled((Words){task} + (uint32_t)*(int64_t *)p->seed->data)[0] : 0;
+    head->unpadded = 0;
+    for (long j = 0; j < head->keys; j++) {
+        widen(head->key + j * head->width, p->key->type, at3(p->key, b, h, j), head->size);
+        widen(head->value + j * head->width, p->value->type, at3(p->value, b, h, j), head->size);
+        if (p->padding) head->padding[j] = get(p->padding->type, at(p->padding, b), j);
+        if (head->padding[j] != -INFINITY) head->unpadded = j + 1;
+    }
+    for (long last = head->queries + head->keys - 2, i = 0; p->by_offset && i <= last; i++)
+        head->bias[i] = get(p->by_offset->type, at(p->by_offset, h), last - i);
+}
+
+static void read_tile(const Head *head, Tile tile, const Array *from, long first, float scale) {
+    for (long q = 0; q < TILE; q++) {
+        float *row = tile.rows + q * head->width;
+        if (first + q < head->queries)
+            widen(row, from->type, at3(from, head->sample, head->number, first + q), head->size);
+        else memset(row, 0, 4 * head->width);
+        for (long d = 0; d < head->size; d++) tile.columns[d * TILE + q] = row[d] *= scale;
+    }
+}
+
+static void write_tile(const Head *head, Tile tile, const Array *to, long first, const float *by) {
+    for (long q = 0; q < least(TILE, head->queries - first); q++) {
+        for (long d = 0; d < head->size; d++) tile.rows[d] = tile.columns[d * TILE + q] * by[q];
+        narrow(to->type, at3(to, head->sample, head->number, first + q), tile.rows, head->size);
+    }
+}
+
+// How many keys the tile of queries from `first` can see.
+static long reach(const Head *head, long first) {
+    long latest = first + TILE > head->context ? first + TILE : head->context;
+    return head->problem->causal ? least(latest, head->unpadded) : head->unpadded;
+}
+
+static void score(const Head *head, Tile query, long first, long start, long count) {
+    const Problem *p = head->problem;
+    float *scores = head->scores;
+    product(scores, head->key + start * head->width, head->width, 1, query.columns, count, TILE,
+            head->size, false);
+    for (long j = start; j < start + count; j++, scores += TILE) {
+        bool hides = p->causal && j > first && j >= head->context;
+        for (long q = 0; (hides || p->by_offset || p->padding) && q < TILE; q += LANES) {
+            Floats x = load(FP32, scores, q) + head->padding[j];
+            x += load(FP32, head->bias, first + q - j + head->keys - 1);
+            store(scores, q, hides ? where(counting_from(first + q) < (int)j, all(-INFINITY), x) : x);
+        }
+    }
+}
+
+// Dropout's factors for a key and a vector of queries. They follow from the seed and the place.
+INLINE Floats kept(const Head *head, Words queries, long key) {
+    float dropout = head->problem->dropout;
+    Ints draws = (Ints)(scrambled(queries + (uint32_t)key * 0x9e3779b9u) >> 8);
+    return where(draws < (int)(dropout * (1 << 24)), all(0), all(1 / (1 - dropout)));
+}
+
+INLINE Words streams(const Head *head, long first) {
+    return scrambled((Words)counting_from(first) ^ head->seed);
+}
+
+static void forward_tile(const Head *head, Tile query, Tile out, long first, float *top, float *sum) {
+    for (long q = 0; q < TILE; q++) top[q] = -3e38f, sum[q] = 0;  // finite, as a block may be hidden
+    memset(out.columns, 0, 4 * (head->width + ROWS) * TILE);
+    for (long start = 0, end = reach(head, first); start < end; start += BLOCK) {
+        long count = least(BLOCK, end - start);
+        score(head, query, first, start, count);
+        Floats most[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) most[v] = load(FP32, top, v * LANES);
+        for (long j = 0; j < count; j++) {
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                most[v] = larger(most[v], load(FP32, head->scores + j * TILE, v * LANES));
+        }
+        for (long q = 0; q < TILE; q += LANES) {
+            Floats new_top = most[q / LANES], shrink = exponential(load(FP32, top, q) - new_top);
+            Floats sums = load(FP32, sum, q) * shrink;
+            Words queries = streams(head, first + q);
+            for (long j = 0; j < count; j++) {
+                Floats weight = exponential(load(FP32, head->scores + j * TILE, q) - new_top);
+                sums += weight;
+                if (head->problem->dropout) weight *= kept(head, queries, start + j);
+                store(head->scores + j * TILE, q, weight);
+            }
+            store(top, q, new_top), store(sum, q, sums);
+            for (float *row = out.columns; row < out.columns + head->size * TILE; row += TILE)
+                store(row, q, load(FP32, row, q) * shrink);
+        }
+        product(out.columns, head->value + start * head->width, 1, head->width, head->scores,
+                head->size, TILE, count, true);
+    }
+}
+
+// `totals` is [batch, heads, queries], and gets each query's log-sum-exp.
+void attend(const Array *query, const Array *key, const Array *value, const Array *context,
+            const Array *by_offset, const Array *padding, const Array *seed, int64_t causal,
+            float scale, float dropout, const Array *out, const Array *totals) {
+    Problem p = {query, key, value, context, by_offset, padding, seed, causal, scale, dropout};
+#pragma omp parallel
+    {
+        Head head = new_head(&p);
+        Tile queries = new_tile(&head), result = new_tile(&head);
+        float top[TILE], sum[TILE];
+#pragma omp for schedule(dynamic) nowait
+        for (long task = 0; task < key->size[0] * key->size[1]; task++) {
+            read_head(&head, task);
+            for (long first = 0; first < head.queries; first += TILE) {
+                read_tile(&head, queries, query, first, scale);
+                forward_tile(&head, queries, result, first, top, sum);
+                for (long q = 0; q < least(TILE, head.queries - first); q++) {
+                    *(float *)at3(totals, head.sample, head.number, first + q) = top[q] + logf(sum[q]);
+                    sum[q] = 1 / sum[q];
+                }
+                write_tile(&head, result, out, first, sum);
+            }
+        }
+        free_head(&head), free_tile(queries), free_tile(result);
+    }
+}
+
+typedef struct {
+    Tile out, query;
+    float *key, *value, *bias, *scores;  // laid out as the head's own
+} Gradients;
+
+// `mean` is the mean of the weights' gradients, by those weights.
+static void backward_tile(const Head *head, Gradients grad, Tile query, long first,
+                          const float *total, const float *mean) {
+    long width = head->width, size = head->size;
+    memset(grad.query.columns, 0, 4 * (width + ROWS) * TILE);
+    for (long start = 0, end = reach(head, first); start < end; start += BLOCK) {
+        long count = least(BLOCK, end - start), from = start * width;
+        score(head, query, first, start, count);
+        product(grad.scores, head->value + from, width, 1, grad.out.columns, count, TILE, size, false);
+        for (long q = 0; q < TILE; q += LANES) {
+            Words queries = streams(head, first + q);
+            Floats totals = load(FP32, total, q), means = load(FP32, mean, q);
+            for (long j = 0; j < count; j++) {
+                Floats factor = head->problem->dropout ? kept(head, queries, start + j) : all(1);
+                Floats weight = exponential(load(FP32, head->scores + j * TILE, q) - totals);
+                Floats change = load(FP32, grad.scores + j * TILE, q) * factor - means;
+                store(head->scores + j * TILE, q, weight * factor);
+                store(grad.scores + j * TILE, q, weight * change);
+            }
+        }
+        for (long j = 0; head->problem->by_offset && j < count; j++) {
+            float *bias = grad.bias + first - (start + j) + head->keys - 1;
+            for (long q = 0; q < TILE; q += LANES)
+                store(bias, q, load(FP32, bias, q) + load(FP32, grad.scores + j * TILE, q));
+        }
+        // The products go on to a whole group of rows, whose keys must get nothing.
+        long spare = 4 * (round_up(count, ROWS) - count) * TILE;
+        memset(head->scores + count * TILE, 0, spare), memset(grad.scores + count * TILE, 0, spare);
+        product(grad.value + from, head->scores, TILE, 1, grad.out.rows, count, width, TILE, true);
+        product(grad.key + from, grad.scores, TILE, 1, query.rows, count, width, TILE, true);
+        product(grad.query.columns, head->key + from, 1, width, grad.scores, size, TILE, count, true);
+    }
+}
+
+static void write_keys(const Head *head, float *from, const Array *to) {
+    for (long j = 0; j < head->keys; j++)
+        narrow(to->type, at3(to, head->sample, head->number, j), from + j * head->width, head->size);
+    memset(from, 0, 4 * (head->keys + ROWS) * head->width);
+}
+
+// `grad_bias` is [batch, heads, offsets], in fp32.
+void attend_backward(const Array *query, const Array *key, const Array *value, const Array *context,
+                     const Array *by_offset, const Array *padding, const Array *seed,
+                     int64_t causal, float scale, float dropout, const Array *out,
+                     const Array *totals, const Array *grad_out, const Array *grad_query,
+                     const Array *grad_key, const Array *grad_value, const Array *grad_bias) {
+    Problem p = {query, key, value, context, by_offset, padding, seed, causal, scale, dropout};
+#pragma omp parallel
+    {
+        Head head = new_head(&p);
+        long room = (head.keys + ROWS) * head.width, offsets = head.queries + head.keys - 1;
+        Tile queries = new_tile(&head), result = new_tile(&head);
+        Gradients grad = {new_tile(&head), new_tile(&head),        zeros(room),
+                          zeros(room),     zeros(offsets + TILE), zeros(BLOCK * TILE)};
+        float total[TILE], mean[TILE], scales[TILE];
+        for (long q = 0; q < TILE; q++) scales[q] = scale;
+#pragma omp for schedule(dynamic) nowait
+        for (long task = 0; task < key->size[0] * key->size[1]; task++) {
+            read_head(&head, task);
+            for (long first = 0; first < head.queries; first += TILE) {
+                read_tile(&head, queries, query, first, scale);
+                read_tile(&head, result, out, first, 1);
+                read_tile(&head, grad.out, grad_out, first, 1);
+                for (long q = 0; q < TILE; q++) {
+                    const char *saved = at3(totals, head.sample, head.number, first + q);
+                    total[q] = first + q < head.queries ? *(const float *)saved : INFINITY;
+                    Floats sums = all(0);
+                    for (long i = q * head.width; i < (q + 1) * head.width; i += LANES)
+                        sums += load(FP32, result.rows, i) * load(FP32, grad.out.rows, i);
+                    mean[q] = sum_of(sums);
+                }
+                backward_tile(&head, grad, queries, first, total, mean);
+                write_tile(&head, grad.query, grad_query, first, scales);
+            }
+            write_keys(&head, grad.key, grad_key);
+            write_keys(&head, grad.value, grad_value);
+            for (long i = 0; grad_bias && i < offsets; i++)
+                *(float *)at3(grad_bias, head.sample, head.number, i) = grad.bias[offsets - 1 - i];
+            memset(grad.bias, 0, 4 * (offsets + TILE));
+        }
+        free_head(&head), free_tile(queries), free_tile(result);
+        free_tile(grad.out), free_tile(grad.query);
+        free(grad.key), free(grad.value), free(grad.bias), free(grad.scores);
+    }
+}

@@ -1,0 +1,64 @@
+// A decoding step's attention to the keys and values in the cache.
+#include "vectors.h"
+
+float softmax_row(float *scores, long n);
+
+enum { SLOTS_AHEAD = 12 };
+
+INLINE void attend_once(Type type, const float *query, const char *keys, const char *values,
+                        long size, const long *seen, long count, float *scores, float *out) {
+    long slot_bytes = bytes_of(type, size);
+    for (long n = 0; n < count; n++) {
+        const char *key = keys + seen[n] * slot_bytes, *value = values + seen[n] * slot_bytes;
+        Floats sums = all(0);
+        for (long i = 0; i < size; i += LANES) {
+            __builtin_prefetch(key + SLOTS_AHEAD * slot_bytes + bytes_of(type, i), 0, 2);
+            __builtin_prefetch(value + bytes_of(type, i), 0, 2);
+            sums += load(FP32, query, i) * load_within(type, key, i, size);
+        }
+        scores[n] = sum_of(sums) / sqrtf(size);
+    }
+    softmax_row(scores, count);
+    for (long i = 0; i < size; i += LANES) {
+        Floats sums = all(0);
+        for (long n = 0; n < count; n++)
+            sums += scores[n] * load_within(type, values + seen[n] * slot_bytes, i, size);
+        store(out, i, sums);
+    }
+}
+
+// The first three and `out` are [batch, heads, beams, size]; `keys` and `values` have slots for
+// beams. Each beam's key and value go to its `newest` slot. `unseen` is [batch, beams, slots].
+void attend_to_cache(const Array *query, const Array *key, const Array *value, const Array *keys,
+                     const Array *values, const Array *newest, const Array *unseen,
+                     const Array *out) {
+    long heads = query->size[1], beams = query->size[2], size = query->size[3];
+    long slots = keys->size[2], padded = round_up(size, LANES);
+    Type type = keys->type;
+#pragma omp parallel if (query->size[0] * heads * slots * size > 1 << 14)
+    {
+        float *wide = zeros(2 * padded + slots), *result = wide + padded, *scores = result + padded;
+        long *seen = (long *)zeros(2 * slots);
+#pragma omp for nowait
+        for (long task = 0; task < query->size[0] * heads; task++) {
+            long b = task / heads, h = task % heads;
+            for (long beam = 0; beam < beams; beam++) {
+                long slot = *(int64_t *)at2(newest, b, beam);
+                memcpy(at3(keys, b, h, slot), at3(key, b, h, beam), bytes_of(type, size));
+                memcpy(at3(values, b, h, slot), at3(value, b, h, beam), bytes_of(type, size));
+            }
+            const char *k = at2(keys, b, h), *v = at2(values, b, h);
+            for (long beam = 0; beam < beams; beam++) {
+                long count = 0;
+                for (long slot = 0; slot < slots; slot++)
+                    if (!unseen || !*at3(unseen, b, beam, slot)) seen[count++] = slot;
+                widen(wide, type, at3(query, b, h, beam), size);
+                if (type == FP32) attend_once(FP32, wide, k, v, size, seen, count, scores, result);
+                else attend_once(type, wide, k, v, size, seen, count, scores, result);
+                narrow(type, at3(out, b, h, beam), result, size);
+            }
+        }
+        free(wide);
+        free(seen);
+    }
+}

@@ -1,0 +1,75 @@
+"""A CPU's counterpart of a CUDA graph: a function's operations, to run again on the same memory.
+
+Each product pushes Python and PyTorch out of a core's caches, so a view or a small operation
+between two costs ten times its usual time. A tape has no views, and calls C directly.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from snakelm.kernels.native import library
+from snakelm.kernels.native.rows import STAND_INS
+
+_ALLOCATING = {"empty", "empty_like", "new_empty"}
+_READING = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
+
+
+class Tape(TorchFunctionMode):
+    """It records within `with`. As in a CUDA graph, what the host decided then stays decided."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[library.Call] = []
+
+    def record(self, function: Callable[[], Tensor]) -> Tensor:
+        """Run it. `replay` then writes to the same result."""
+        with library.recording(self._calls), self:
+            return function()
+
+    def replay(self) -> None:
+        for call in self._calls:
+            call()
+
+    def __torch_function__(
+        self, function: Any, _: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if name in _READING:
+            raise RuntimeError(f"a recorded step cannot read a tensor, as {name} does")
+        if function in STAND_INS and (result := STAND_INS[function](*args, **kwargs)) is not None:
+            return result
+        call = partial(function, *args, **kwargs)
+        result = call()
+        if result is None or _is_in_place(name) or kwargs.get("out") is not None:
+            self._calls.append(call)
+        elif name not in _ALLOCATING and _is_new(result, args):
+            self._calls.append(partial(_again, call, result))
+        return result
+
+
+def _is_in_place(name: str) -> bool:
+    return name.startswith("__i") and name != "__invert__" if "__" in name else name.endswith("_")
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    items = value if isinstance(value, tuple | list) else [value]
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def _is_new(result: Any, args: Sequence[Any]) -> bool:
+    """Whether it has tensors that are no views of the arguments."""
+    given = {tensor.untyped_storage().data_ptr() for tensor in _tensors(args)}
+    made = (tensor for tensor in _tensors(result) if tensor.numel())
+    return any(tensor.untyped_storage().data_ptr() not in given for tensor in made)
+
+
+def _again(call: library.Call, result: Any) -> None:
+    if isinstance(result, Tensor):
+        result.copy_(call())  # type: ignore[arg-type]
+    else:
+        torch._foreach_copy_(_tensors(result), _tensors(call()))
