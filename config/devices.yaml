@@ -5,6 +5,7 @@
 #   names       as `torch.cuda.get_device_name()` gives them. The key is a name too
 #   precision   what `precision: auto` means on this device
 #   tflops      only the arithmetic that the hardware has; anything else gets a measured peak
+#   triton      false where its maker does not support Triton, so that training compiles nothing
 #   confidence  high: the vendor's figure; medium: one credible report; low: inferred
 #   origins     the source and confidence of a peak that has its own
 #   planning    what `snakelm plan` assumes until `doctor` has measured: see docs/planning.md
@@ -14,6 +15,7 @@ Z100:
   precision: fp16
   tflops: {fp32: 10.24, fp16: 20.48}
   memory_gb: 16
+  triton: false
   source: >-
     FlagOpen/FlagPerf, training/dcu, aquila2_7B_container-in_container/config.py, for a 16 GB DCU
     that it does not name
@@ -43,6 +45,7 @@ Z100L:
   tflops: {fp32: 12.25, fp16: 24.5}
   memory_gb: 32
   bandwidth_gb_per_second: 784
+  triton: false
   source: >-
     sibadaaa/z100-vllm, docs/archive/hygon_z100.md: the top of the range 20.2 to 24.5, where 19.6
     was measured. The bandwidth is a measured one
@@ -53,6 +56,7 @@ K100:
   precision: fp16
   tflops: {fp32: 24.5, fp16: 100}
   memory_gb: 64
+  triton: false
   source: wangzy0327/hblas-bench, DCU-bench.md, a user's copy of the vendor's figures
   confidence: low
   planning:

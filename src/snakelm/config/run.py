@@ -60,6 +60,7 @@ class TrainConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", Precision] = "auto"
     attention: Literal["auto", "fused", "plain"] = "auto"
+    compile: bool | None = None  # the blocks and the loss. Unset: where Triton works
     recompute: bool = False
     initial_loss_scale: Annotated[float, Field(ge=1)] = 65536.0
     loss_scale_window: PositiveInt = 1000

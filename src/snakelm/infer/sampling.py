@@ -35,6 +35,11 @@ class Sampler:
         scores = logits.float()
         if not self._settings.greedy:
             scores = self._truncate(scores / self._settings.temperature) + self._noise(scores)
+        if scores.is_cpu:  # NumPy's search is vectorised, and PyTorch's is not
+            rows = scores.numpy()
+            found = rows.argmax(-1)
+            is_finite = np.isfinite(rows[np.arange(len(rows)), found])
+            return torch.from_numpy(np.where(is_finite, found, NO_TOKEN))
         best, tokens = scores.max(-1)
         return tokens.where(best.isfinite(), NO_TOKEN)
 

@@ -65,7 +65,7 @@ class Search(ABC):
         for row, sequence in enumerate(sequences):
             if ruled_out := list(self.rules.ruled_out_after(sequence)):
                 scores[row, ruled_out] = -torch.inf
-        return scores.index_fill_(1, self._never, -torch.inf)
+        return scores.index_fill_(1, self._never, -torch.inf) if len(self._never) else scores
 
 
 def not_finite() -> UserError:

@@ -78,6 +78,7 @@ class Dropout(nn.Module):
         self.reseed(device, seed)
         return self.probability
 
+    @torch._disable_dynamo  # `torch.compiler.disable`, without its slow import
     def reseed(self, device: torch.device, seed: int) -> None:
         default_generator(device).manual_seed(seed ^ zlib.crc32(self.place.encode()))
 

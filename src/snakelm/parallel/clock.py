@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor
 
 Part = Literal["data", "compute", "communication", "pipeline_idle", "optimizer"]
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -72,12 +71,6 @@ class StepClock:
                 return method(*args, **kwargs)
 
         setattr(owner, name, timed)
-
-    def time_backward(self, first: Tensor, last: Tensor, part: Part) -> None:
-        """Make a span of the backward pass of the operations from `first`'s to `last`'s."""
-        if self.running and first.grad_fn and last.grad_fn:
-            last.grad_fn.register_prehook(lambda _: self.enter(part))
-            first.grad_fn.register_hook(lambda *_: self.leave())
 
     def _mark(self) -> None:
         self._marks.append((self._now(), self._open[-1] if self._open else None))

@@ -1,6 +1,7 @@
 """Choosing this rank's device, and setting the process up to use it well."""
 
 import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -32,6 +33,7 @@ _THREADS_ALONE = torch.get_num_threads()
 
 def claim_device(rank: Rank, wanted: str = "auto") -> torch.device:
     """This rank's accelerator (CUDA and HIP both answer to "cuda"), or its share of the CPU."""
+    _spare_the_collector()
     accelerators = 0 if wanted == "cpu" else torch.cuda.device_count()
     is_own_launch = SCRATCH_VARIABLE in os.environ
     if wanted == "auto" and is_own_launch and 0 < accelerators < rank.count:
@@ -72,6 +74,12 @@ def accelerator_index(rank: Rank, visible: int, masked: bool) -> int:
         f"{rank.local_count} ranks need a device each, but this node shows {visible}. "
         "Use a smaller layout, or the CPU (train.device, or --device)."
     )
+
+
+@cache
+def _spare_the_collector() -> None:
+    """Each full collection would go through all of PyTorch's objects, for a tenth of a second."""
+    gc.freeze()
 
 
 @cache

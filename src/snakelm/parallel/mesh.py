@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -51,12 +52,17 @@ class Mesh:
 
     def sum(self, values: Sequence[float | torch.Tensor]) -> list[float]:
         """Each value added up over all ranks. It waits for the device, and for every rank."""
-        parts = [torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values]
+        return self.sum_on_device(values).tolist()
+
+    def sum_on_device(self, values: Sequence[float | torch.Tensor]) -> torch.Tensor:
+        """The same in fp64, without the host waiting for an accelerator."""
+        filled = partial(torch.full, (), dtype=torch.float64, device=self.device)  # not copied
+        parts = [v.to(self.device).double() if isinstance(v, torch.Tensor) else filled(v) for v in values]
         totals = torch.stack(parts)
         if self.layout.ranks > 1:
             with self.clock.span("communication"):
                 dist.all_reduce(totals)
-        return totals.tolist()
+        return totals
 
     def table(self, row: Sequence[float]) -> list[list[float]]:
         """Every rank's row. It waits for them all."""

@@ -19,6 +19,7 @@ from snakelm.models import Architecture, Box, Weight
 from snakelm.models.architecture import share_of
 from snakelm.models.layers import Stage
 from snakelm.models.weights import WeightSource
+from snakelm.parallel.compiling import compile_stage
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.runners import Accumulator, MicroBatch, Pipeline, Runner
 from snakelm.parallel.stages import split_layers
@@ -58,6 +59,7 @@ class ShardedModel:
         mesh: Mesh,
         dtype: torch.dtype = torch.float32,
         attention: AttentionKind = "fused",
+        compiled: bool = False,
     ) -> None:
         self.architecture, self.mesh = architecture, mesh
         layout = mesh.layout
@@ -67,6 +69,8 @@ class ShardedModel:
         for index in range(mesh.pipeline_rank, layout.stages, layout.pipeline):
             stage = architecture.build(layers[index], attention)
             apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence, mesh.clock)
+            if compiled:
+                compile_stage(stage)
             if run.train.recompute:
                 _recompute_blocks(stage)
             if layout.data > 1 or dtype != torch.float32:  # FSDP2 also keeps the master weights

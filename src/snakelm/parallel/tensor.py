@@ -1,17 +1,19 @@
 """Tensor parallelism, applied to a model from its sharding table.
 
-Weights are plain local shards. Activations move between ranks as DTensors, which choose the
-collective for each direction.
+Weights are plain local shards. Parts of the sequence move between ranks as DTensors, which choose
+the collective for each direction. Copies are summed directly, which costs the host far less.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from snakelm.errors import UserError
 from snakelm.kernels.cross_entropy import linear_cross_entropy
@@ -28,28 +30,79 @@ class _Region:
     sequence: bool  # outside, each rank has a part of the sequence instead of a copy
     clock: StepClock
 
-    @property
-    def _outside(self) -> list[Placement]:
-        return [Shard(1) if self.sequence else Replicate()]
-
     def enter(self, x: Tensor) -> Tensor:
-        if not (self.sequence or x.requires_grad):
-            return x
-        with self.clock.span("communication"):
-            own = DTensor.from_local(x, self.mesh, self._outside)
-            whole = own.redistribute(None, [Replicate()]).to_local(grad_placements=[Partial()])
-        self.clock.time_backward(own, whole, "communication")
-        return whole
+        return _Enter.apply(x, self) if self.sequence or x.requires_grad else x
 
     def leave(self, partial: Tensor) -> Tensor:
+        """It may overwrite `partial`."""
+        if self.sequence or partial.requires_grad:
+            return _Leave.apply(partial, self)
+        with self.clock.span("communication"):  # in one call, which a recorded step can repeat
+            dist.all_reduce(partial, group=self.mesh.get_group())
+        return partial
+
+    def gather(self, x: Tensor) -> Tensor:
+        if not self.sequence:
+            return x
         with self.clock.span("communication"):
-            if not (self.sequence or partial.requires_grad):  # decoding cannot afford DTensor
-                dist.all_reduce(partial, group=self.mesh.get_group())
-                return partial
-            own = DTensor.from_local(partial, self.mesh, [Partial()])
-            summed = own.redistribute(None, self._outside).to_local()
-        self.clock.time_backward(own, summed, "communication")
-        return summed
+            return DTensor.from_local(x, self.mesh, [Shard(1)]).full_tensor()
+
+    def begin_sum(self, partial: Tensor) -> Callable[[], Tensor]:
+        """Returns what waits for this rank's part of the sum. It may overwrite `partial`."""
+        with self.clock.span("communication"):
+            if self.sequence:
+                parts = DTensor.from_local(partial, self.mesh, [Partial()])
+                pending = parts.redistribute(None, [Shard(1)], async_op=True).to_local()
+            else:
+                pending = dist.all_reduce(partial, group=self.mesh.get_group(), async_op=True)
+
+        def finish() -> Tensor:
+            with self.clock.span("communication"):
+                summed = pending.wait() if hasattr(pending, "wait") else pending
+            return summed if self.sequence else partial
+
+        return finish
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, region: _Region) -> Tensor:
+        ctx.region = region
+        return region.gather(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        own = gradient.clone(memory_format=torch.contiguous_format)
+        return ctx.region.begin_sum(own)(), None
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, region: _Region) -> Tensor:
+        ctx.region = region
+        return region.begin_sum(partial if region.sequence else partial.clone())()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.region.gather(gradient), None
+
+
+class _EnterAndMultiply(torch.autograd.Function):
+    """The input's gradient is summed over the ranks while the weight's is computed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, region: _Region) -> Tensor:
+        ctx.region, whole = region, region.gather(x)
+        ctx.save_for_backward(whole, weight)
+        return F.linear(whole, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        whole, weight = ctx.saved_tensors
+        finish, rows = ctx.region.begin_sum(gradient @ weight), gradient.flatten(0, -2)
+        grad_weight = rows.T @ whole.flatten(0, -2)
+        grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
+        return finish(), grad_weight, grad_bias, None
 
 
 class _ColumnLinear(Linear):
@@ -57,11 +110,15 @@ class _ColumnLinear(Linear):
         super().__init__(inputs, outputs, bias)
         self.region = region
 
+    @torch._disable_dynamo
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(self.region.enter(x))
+        if x.requires_grad:
+            return _EnterAndMultiply.apply(x, self.weight, self.bias, self.region)
+        return super().forward(self.region.gather(x))
 
 
 class _RowLinear(_ColumnLinear):
+    @torch._disable_dynamo
     def forward(self, x: Tensor) -> Tensor:
         summed = self.region.leave(self.multiply(x, self.weight, None))
         return summed if self.bias is None else summed + self.bias
@@ -95,6 +152,7 @@ class _SplitEmbedding(Embedding):
             first_row=self.rows.start,
             group=self.region.mesh.get_group(),
             exchange=self.region.clock.span("communication"),
+            compiled=self.compiles_loss,
         )
 
 

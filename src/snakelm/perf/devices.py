@@ -51,6 +51,7 @@ class DeviceSpec(Section):
     tflops: dict[Precision, PositiveFloat]
     memory_gb: PositiveFloat | None = None
     bandwidth_gb_per_second: PositiveFloat | None = None
+    triton: bool = True  # if not, nothing is compiled by default, whatever a trial would say
     source: str
     confidence: Confidence = "medium"
     origins: dict[Precision, Origin] = {}  # of the peaks that the two keys above do not speak for

@@ -12,6 +12,8 @@ from torch.optim.adamw import adamw
 
 from snakelm.config import Precision
 from snakelm.kernels.attention import AttentionKind
+from snakelm.kernels.native import attention as native
+from snakelm.kernels.pattern import Pattern
 from snakelm.parallel.device import DTYPES
 from snakelm.perf.rates import Kernel, KernelRates, Passes
 from snakelm.perf.timing import seconds_per_call
@@ -59,7 +61,7 @@ def _trials(
     if attention == "fused":
         each = 4 * _LENGTH**2 * _HEAD_SIZE
         heads = x.view(1, -1, _LENGTH, _HEAD_SIZE)[:, : 2 * math.ceil(affordable / (4 * each))]
-        calls = _both_ways(F.scaled_dot_product_attention, heads, heads, heads)
+        calls = _both_ways(_attend_to_all, heads, heads, heads)
         yield "attention", each * heads.size(1), calls
 
     yield "stream", 3 * x.nbytes, [partial(torch.add, x, x.clone())]
@@ -88,6 +90,12 @@ def _both_ways(function: Callable[..., Tensor], *values: Tensor) -> list[Callabl
     return [partial(function, *inputs), backward]
 
 
+def _attend_to_all(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if native.suits(query):
+        return native.attend(query, key, value, Pattern(), _HEAD_SIZE**-0.5, 0.0)
+    return F.scaled_dot_product_attention(query, key, value)
+
+
 def _chain(x: Tensor, factor: Tensor) -> Tensor:
     for _ in range(_CHAIN):
         x = x * factor
@@ -96,7 +104,7 @@ def _chain(x: Tensor, factor: Tensor) -> Tensor:
 
 def _update(values: Tensor, gradient: Tensor, first: Tensor, second: Tensor) -> None:
     """As the trainer's optimiser does it."""
-    torch._foreach_norm([gradient], 2, dtype=torch.float64 if values.is_cpu else None)
+    torch.linalg.vector_norm(gradient, dim=-1)
     one = torch.ones((), device=values.device)
     adamw(
         [values],

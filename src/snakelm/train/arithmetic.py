@@ -1,4 +1,4 @@
-"""Which precision and attention run on a device."""
+"""Which precision and attention run on a device, and whether they are compiled."""
 
 import os
 from dataclasses import dataclass
@@ -6,9 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from snakelm.config import Precision, RunConfig
+from snakelm.console import warn
+from snakelm.errors import UserError
 from snakelm.kernels.attention import AttentionKind, probe_attention
+from snakelm.launch.ranks import current_rank, host_name
 from snakelm.models import family_of
+from snakelm.parallel.compiling import can_gain_by_compiling, compiler_fault
 from snakelm.parallel.device import DTYPES, device_name
+from snakelm.parallel.mesh import Mesh
 from snakelm.perf.devices import find_device
 
 
@@ -40,6 +45,19 @@ def choose_arithmetic(run: RunConfig, device: torch.device) -> Arithmetic:
             device, dtype, model.head_size, dropout, family.has_context, family.has_encoder
         )
     return Arithmetic(precision, attention)
+
+
+def choose_compiling(wanted: bool | None, mesh: Mesh, dtype: torch.dtype) -> bool:
+    """All ranks or none, since compiled code draws other masks for dropout."""
+    if wanted is False:
+        return False
+    is_worth_a_trial = wanted or can_gain_by_compiling(mesh.device)
+    fault = compiler_fault(mesh.device, dtype) if is_worth_a_trial else None
+    if fault and wanted:
+        raise UserError(f"train.compile is true, but {fault}. Leave the key out.")
+    if fault and current_rank().local_index == 0:
+        warn(f"nothing is compiled, since on {host_name()} {fault}")
+    return not mesh.sum([bool(fault) or not is_worth_a_trial])[0]
 
 
 def choose_precision(wanted: str, device: str, is_cpu: bool, is_ampere: bool) -> Precision:

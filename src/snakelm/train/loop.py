@@ -18,6 +18,7 @@ from snakelm.config import dump_run
 from snakelm.data.sampling import extend_segments
 from snakelm.errors import UserError
 from snakelm.files import write_text
+from snakelm.kernels.native.library import native_notice
 from snakelm.launch.stop import catch_stop_signals, stop_requested
 from snakelm.models.weights import InitialWeights, WeightSource
 from snakelm.parallel.device import device_name, device_type
@@ -28,6 +29,7 @@ from snakelm.train.job import FIXED_KEYS, HELD_OUT_KEY, Job, has_finished
 from snakelm.train.journal import WARMUP_STEPS, Journal, open_journal
 from snakelm.train.lock import folder_in_use, try_lock
 from snakelm.train.meter import Lap, Meter, summarise_laps
+from snakelm.train.prefetch import PREFETCHING_DEVICES, Prefetcher
 from snakelm.train.probe import probe_model
 from snakelm.train.resume import find_checkpoint
 from snakelm.train.samples import open_corpus
@@ -130,6 +132,7 @@ def _begin_record(job: Job, trainer: Trainer) -> AbstractContextManager[Journal]
         "hosts": mesh.hosts,
         "precision": trainer.arithmetic.precision,
         "attention": trainer.arithmetic.attention,
+        "compiled": trainer.is_compiled,
         "global_batch_size": run.train.global_batch_size,
         "micro_batch_size": run.micro_batch_size,
         "resumed_from": trainer.state.step,
@@ -145,6 +148,8 @@ class _Loop:
         self.read = partial(self.corpus.read, self.corpus.training(self.state.segments))
         if done := self.state.consumed_samples:  # replays a blend's turns, under the I/O timeout
             self.read(range(done - 1, done))
+        is_prefetched = self.mesh.device.type in PREFETCHING_DEVICES
+        self.prefetcher = Prefetcher(self.read) if is_prefetched else None
         self.meter, self.tracer = Meter(trainer), Tracer(job.run.measure, job.folder, self.mesh)
         self.batches: list[MicroBatch] = []  # the latest step's
         self.warm_after = self.state.step + WARMUP_STEPS
@@ -201,8 +206,11 @@ class _Loop:
         self.journal.say(
             f"Training {self.job.architecture.parameters:,} parameters on "
             f"{device_name(self.mesh.device)}: {self.mesh.layout}, {arithmetic.precision}, "
-            f"{arithmetic.attention} attention." + (f" Resuming after step {step}." if step else "")
+            f"{arithmetic.attention} attention{', compiled' * self.trainer.is_compiled}."
+            + (f" Resuming after step {step}." if step else "")
         )
+        if notice := native_notice(self.mesh.device):
+            self.journal.say(notice)
         if self.job.run.measure.trace_steps and self.tracer.absent_ranks:
             self.journal.notice(
                 f"No trace of rank {', '.join(map(str, self.tracer.absent_ranks))}: keep "
@@ -218,8 +226,7 @@ class _Loop:
             self.tracer.begin(self.state.step + 1)
         self.meter.resume()
         with self.mesh.clock.span("data"):
-            read = self.meter.counting_padding(self.read)
-            self.batches = self.trainer.batches(read, self.state.consumed_samples)
+            self.take_batches()
         result = self.trainer.step(self.batches)
         lap = self.meter.lap()
 
@@ -230,6 +237,12 @@ class _Loop:
             measured |= {"traced": True} if step in self.tracer.steps else {}
             self.journal.step(step, result, data, lap.seconds - data, **measured)
         return any(row[0] for row in rows), any(row[1] for row in rows)
+
+    def take_batches(self) -> None:
+        read = self.meter.counting_padding(self.prefetcher or self.read)
+        self.batches = self.trainer.batches(read, first := self.state.consumed_samples)
+        if self.prefetcher and self.state.step + 1 < self.train.steps:
+            self.prefetcher.expect(self.trainer.positions(first + self.train.global_batch_size))
 
     def measure(self, stop: bool) -> None:
         """What is measured between steps."""

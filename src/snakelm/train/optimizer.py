@@ -14,6 +14,12 @@ from snakelm.parallel.model import Shard
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def norm_by_rows(values: Tensor) -> Tensor:
+    """A CPU adds up in one long chain, and in fp32 the result would depend on the sharding."""
+    rows = torch.linalg.vector_norm(values, dim=-1) if values.dim() > 1 else values
+    return torch.linalg.vector_norm(rows, dtype=torch.float64)
+
+
 class ShardedAdamW:
     """AdamW works element by element, so it needs to know nothing of the layout."""
 
@@ -26,17 +32,27 @@ class ShardedAdamW:
             for shard in self.shards
         ]
         self.moments = {k: v for _, moments in reversed(self._states) for k, v in moments.items()}
+        self._counted = torch.tensor([s.is_original for s in self.shards], device=self.device)
 
     def squared_norm(self) -> Tensor:
         """This rank's share of the squared gradient norm, in which each weight counts once."""
-        # A CPU adds up in one long chain, and in fp32 the result would depend on the sharding.
-        dtype = torch.float64 if self.device.type == "cpu" else None
-        norms = torch._foreach_norm([shard.gradient for shard in self.shards], 2, dtype=dtype)
-        counted = torch.tensor([shard.is_original for shard in self.shards], device=self.device)
+        gradients = [shard.gradient for shard in self.shards]
+        if self.device.type == "cpu":
+            norms = [norm_by_rows(gradient) for gradient in gradients]
+        else:
+            norms = list(torch._foreach_norm(gradients))
         # A product, not a selection: a copy's overflow must still make the sum NaN.
-        return (torch.stack(norms).double().square() * counted).sum()
+        return (torch.stack(norms).double().square() * self._counted).sum()
 
-    def update(self, lr: float, gradient_divisor: float, updates_before: int) -> None:
+    def update(
+        self,
+        lr: float,
+        gradient_divisor: Tensor | float,
+        updates_before: int,
+        skip: Tensor | None = None,
+    ) -> None:
+        """`skip` is true or false on the device, so that the host need not wait to know."""
+        divisor = torch.as_tensor(gradient_divisor, dtype=torch.float32, device=self.device)
         config = self.config
         for is_matrix in (True, False):  # biases and norms do not decay
             group = [state for state in self._states if (len(state[0].box) > 1) == is_matrix]
@@ -51,7 +67,8 @@ class ShardedAdamW:
                 [],
                 list(counts),
                 fused=True,
-                grad_scale=torch.full((), gradient_divisor, device=self.device),
+                grad_scale=divisor,
+                found_inf=None if skip is None else skip.float(),
                 lr=lr,
                 beta1=config.adam_beta1,
                 beta2=config.adam_beta2,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from snakelm.checkpoint.manifest import TrainingState
@@ -14,7 +15,7 @@ from snakelm.models.architecture import Example
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.model import ShardedModel
 from snakelm.parallel.runners import MicroBatch
-from snakelm.train.arithmetic import choose_arithmetic
+from snakelm.train.arithmetic import choose_arithmetic, choose_compiling
 from snakelm.train.optimizer import ShardedAdamW
 from snakelm.train.schedule import learning_rate
 
@@ -43,9 +44,9 @@ class Trainer:
     ) -> None:
         self.run, self.mesh, self.state = run, mesh, state
         self.arithmetic = choose_arithmetic(run, mesh.device)
-        self.model = ShardedModel(
-            architecture, run, mesh, self.arithmetic.dtype, self.arithmetic.attention
-        )
+        dtype, attention = self.arithmetic.dtype, self.arithmetic.attention
+        self.is_compiled = choose_compiling(run.train.compile, mesh, dtype)
+        self.model = ShardedModel(architecture, run, mesh, dtype, attention, self.is_compiled)
         self.optimizer = ShardedAdamW(self.model.shards, run.train)
         self._tokens_per_step = run.train.global_batch_size * run.model.seq_length
         self.diverged_loss = DIVERGED_FACTOR * math.log(architecture.vocab_size)
@@ -54,45 +55,56 @@ class Trainer:
         elif state.loss_scale is None:
             state.loss_scale = run.train.initial_loss_scale
 
-    def batches(self, read: ReadSamples, first: int, dropout: bool = True) -> list[MicroBatch]:
-        """This rank's part of the global batch that starts at position `first`."""
-        size, batches = self.run.micro_batch_size, []
+    def positions(self, first: int) -> list[range]:
+        """Of this rank's micro-batches, in the global batch that starts at position `first`."""
+        size, mesh = self.run.micro_batch_size, self.mesh
         starts = range(first, first + self.run.train.global_batch_size, size)
-        for start in starts[self.mesh.data_rank :: self.mesh.layout.data]:
-            examples = read(range(start, start + size))
-            parts = {k: torch.from_numpy(v).to(self.mesh.device) for k, v in examples.items()}
-            digest = hashlib.sha256(f"{self.run.train.seed} {start}".encode()).digest()
+        return [range(start, start + size) for start in starts[mesh.data_rank :: mesh.layout.data]]
+
+    def batches(self, read: ReadSamples, first: int, dropout: bool = True) -> list[MicroBatch]:
+        batches = []
+        for positions in self.positions(first):
+            parts = {key: self._sent(values) for key, values in read(positions).items()}
+            digest = hashlib.sha256(f"{self.run.train.seed} {positions.start}".encode()).digest()
             seed = int.from_bytes(digest[:7], "little") if dropout else None
             batches.append(MicroBatch(parts.pop("tokens"), parts.pop("labels"), seed, parts))
         return batches
 
+    def _sent(self, values: np.ndarray) -> torch.Tensor:
+        """A number for each sample stays on the host, where it decides what work is skipped."""
+        tensor, device = torch.from_numpy(values), self.mesh.device
+        if device.type == "cpu":
+            return tensor
+        pinned = tensor.pin_memory()
+        return pinned if values.ndim == 1 else pinned.to(device, non_blocking=True)
+
     def step(self, batches: Sequence[MicroBatch]) -> StepResult:
         """All ranks get the same result, so all skip an overflow together."""
-        scale = self.state.loss_scale or 1.0
+        totals = self.enqueue(batches)
+        with self.mesh.clock.span("optimizer"):
+            return self._conclude(*totals.tolist())
+
+    def enqueue(self, batches: Sequence[MicroBatch]) -> torch.Tensor:
+        """All of a step's work, in which the host never waits. Gives the loss and gradient norm."""
+        state, train, scale = self.state, self.run.train, self.state.loss_scale or 1.0
         loss = self.model.backward(batches, scale / self._tokens_per_step)
         with self.mesh.clock.span("optimizer"):
-            return self._update(loss, batches, scale)
+            summed_loss, targets, squared_norm = self.mesh.sum_on_device(
+                [loss, self.model.own_targets(batches), self.optimizer.squared_norm()]
+            )
+            # The mean is over the labels that count, whose number is known only now.
+            divisor = scale * (targets / self._tokens_per_step)
+            norm = squared_norm.sqrt() / divisor
+            if train.clip_grad_norm:
+                divisor = divisor * (norm / train.clip_grad_norm).clamp(min=1)
+            lr = learning_rate(train, state.step + 1)
+            self.optimizer.update(lr, divisor, state.updates, ~norm.isfinite())
+            return torch.stack([summed_loss / targets, norm])
 
-    def _update(
-        self, loss: torch.Tensor, batches: Sequence[MicroBatch], scale: float
-    ) -> StepResult:
-        state, train = self.state, self.run.train
-        summed_loss, targets, squared_norm = self.mesh.sum(
-            [loss, self.model.own_targets(batches), self.optimizer.squared_norm()]
-        )
-        # The mean is over the labels that count, whose number is known only now.
-        gradient_scale = scale * (targets / self._tokens_per_step)
-        result = StepResult(
-            loss=summed_loss / targets,
-            grad_norm=math.sqrt(squared_norm) / gradient_scale,
-            lr=learning_rate(train, state.step + 1),
-            loss_scale=state.loss_scale,
-        )
-        if not result.skipped:
-            excess = result.grad_norm / train.clip_grad_norm if train.clip_grad_norm else 1.0
-            self.optimizer.update(result.lr, gradient_scale * max(1.0, excess), state.updates)
-            state.updates += 1
-
+    def _conclude(self, loss: float, grad_norm: float) -> StepResult:
+        state, train, scale = self.state, self.run.train, self.state.loss_scale or 1.0
+        result = StepResult(loss, grad_norm, learning_rate(train, state.step + 1), state.loss_scale)
+        state.updates += not result.skipped
         state.step += 1
         state.consumed_samples += train.global_batch_size
         state.loss = result.loss if math.isfinite(result.loss) else None

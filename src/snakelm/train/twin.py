@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch import Tensor
 
 from snakelm.checkpoint.manifest import TrainingState
@@ -27,7 +28,7 @@ class PlainTrainer:
 
     def __init__(self, source: WeightSource, run: RunConfig) -> None:
         self.run, self.architecture = run, source.architecture
-        self.model = self.architecture.build(attention="plain").to_empty(device="cpu")
+        self.model = self.architecture.build().to_empty(device="cpu")
         self.parameters = dict(self.model.named_parameters())
         for name, parameter in self.parameters.items():
             parameter.data.copy_(source.read(name, self.architecture.weights[name].whole))
@@ -48,8 +49,10 @@ class PlainTrainer:
         """The loss and the gradient norm. The clipped gradients stay in the parameters."""
         parts = {key: torch.from_numpy(values) for key, values in examples.items()}
         tokens, labels = parts.pop("tokens"), parts.pop("labels").flatten()
+        with sdpa_kernel(SDPBackend.MATH):
+            hidden = self.model(tokens, **parts)
         loss = plain_linear_cross_entropy(
-            self.model(tokens, **parts).flatten(0, 1),
+            hidden.flatten(0, 1),
             self.model.output.weight,
             labels,
             self.architecture.vocab_size,

@@ -4,7 +4,7 @@
 // softmax needs no sum across lanes. All arithmetic is in fp32.
 #include "vectors.h"
 
-enum { VECTORS = LANES / 4, TILE = VECTORS * LANES, ROWS = 6, BLOCK = 8 * ROWS };
+enum { VECTORS = LANES / 4, TILE = VECTORS * LANES, ROWS = 6, BLOCK = 8 * ROWS, ROWS_AHEAD = 8 };
 
 // c[rows, width] (+)= a @ b, for one group of ROWS rows and `vectors` vectors of columns.
 INLINE void patch(float *c, const float *a, long a_row, long a_step, const float *b, long width,
@@ -90,6 +90,25 @@ INLINE Words scrambled(Words x) {
     return x ^ x >> 16;
 }
 
+// A head's rows lie too far apart for the CPU to foresee them.
+INLINE void fetch(const Head *head, const Array *array, long row) {
+    const char *start = at3(array, head->sample, head->number, row);
+    for (long i = 0; i < bytes_of(array->type, head->size) + 63; i += 64)
+        __builtin_prefetch(start + i, 0, 2);
+}
+
+// Of `from`, [rows, columns], which are multiples of 4.
+static void transpose(float *to, long to_width, const float *from, long width, long rows, long columns) {
+    for (long r = 0; r < rows; r += 4) {
+        for (long c = 0; c < columns; c += 4) {
+            __m128 x[4];
+            UNROLLED for (int i = 0; i < 4; i++) x[i] = _mm_load_ps(from + (r + i) * width + c);
+            _MM_TRANSPOSE4_PS(x[0], x[1], x[2], x[3]);
+            UNROLLED for (int i = 0; i < 4; i++) _mm_store_ps(to + (c + i) * to_width + r, x[i]);
+        }
+    }
+}
+
 static void read_head(Head *head, long task) {
     const Problem *p = head->problem;
     long b = head->sample = task / p->key->size[1], h = head->number = task % p->key->size[1];
@@ -97,6 +116,7 @@ static void read_head(Head *head, long task) {
     head->seed = p->seed ? scrambled((Words){task} + (uint32_t)*(int64_t *)p->seed->data)[0] : 0;
     head->unpadded = 0;
     for (long j = 0; j < head->keys; j++) {
+        fetch(head, p->key, j + ROWS_AHEAD), fetch(head, p->value, j + ROWS_AHEAD);
         widen(head->key + j * head->width, p->key->type, at3(p->key, b, h, j), head->size);
         widen(head->value + j * head->width, p->value->type, at3(p->value, b, h, j), head->size);
         if (p->padding) head->padding[j] = get(p->padding->type, at(p->padding, b), j);
@@ -106,20 +126,31 @@ static void read_head(Head *head, long task) {
         head->bias[i] = get(p->by_offset->type, at(p->by_offset, h), last - i);
 }
 
-static void read_tile(const Head *head, Tile tile, const Array *from, long first, float scale) {
-    for (long q = 0; q < TILE; q++) {
-        float *row = tile.rows + q * head->width;
-        if (first + q < head->queries)
-            widen(row, from->type, at3(from, head->sample, head->number, first + q), head->size);
-        else memset(row, 0, 4 * head->width);
-        for (long d = 0; d < head->size; d++) tile.columns[d * TILE + q] = row[d] *= scale;
+static void read_rows(const Head *head, float *rows, const Array *from, long first) {
+    long count = least(TILE, head->queries - first);
+    for (long q = 0; q < count; q++) {
+        fetch(head, from, first + q + TILE);
+        const char *row = at3(from, head->sample, head->number, first + q);
+        widen(rows + q * head->width, from->type, row, head->size);
     }
+    memset(rows + count * head->width, 0, 4 * (TILE - count) * head->width);
+}
+
+static void read_tile(const Head *head, Tile tile, const Array *from, long first, float scale) {
+    read_rows(head, tile.rows, from, first);
+    for (long i = 0; i < TILE * head->width; i += LANES)
+        store(tile.rows, i, load(FP32, tile.rows, i) * scale);
+    transpose(tile.columns, TILE, tile.rows, head->width, TILE, round_up(head->size, 4));
 }
 
 static void write_tile(const Head *head, Tile tile, const Array *to, long first, const float *by) {
+    for (long i = 0; i < head->size * TILE; i += LANES)
+        store(tile.columns, i, load(FP32, tile.columns, i) * load(FP32, by, i % TILE));
+    transpose(tile.rows, head->width, tile.columns, TILE, round_up(head->size, 4), TILE);
     for (long q = 0; q < least(TILE, head->queries - first); q++) {
-        for (long d = 0; d < head->size; d++) tile.rows[d] = tile.columns[d * TILE + q] * by[q];
-        narrow(to->type, at3(to, head->sample, head->number, first + q), tile.rows, head->size);
+        fetch(head, to, first + q + TILE);
+        char *row = at3(to, head->sample, head->number, first + q);
+        narrow(to->type, row, tile.rows + q * head->width, head->size);
     }
 }
 
@@ -253,8 +284,10 @@ static void backward_tile(const Head *head, Gradients grad, Tile query, long fir
 }
 
 static void write_keys(const Head *head, float *from, const Array *to) {
-    for (long j = 0; j < head->keys; j++)
+    for (long j = 0; j < head->keys; j++) {
+        fetch(head, to, j + ROWS_AHEAD);
         narrow(to->type, at3(to, head->sample, head->number, j), from + j * head->width, head->size);
+    }
     memset(from, 0, 4 * (head->keys + ROWS) * head->width);
 }
 
@@ -279,7 +312,7 @@ void attend_backward(const Array *query, const Array *key, const Array *value, c
             read_head(&head, task);
             for (long first = 0; first < head.queries; first += TILE) {
                 read_tile(&head, queries, query, first, scale);
-                read_tile(&head, result, out, first, 1);
+                read_rows(&head, result.rows, out, first);
                 read_tile(&head, grad.out, grad_out, first, 1);
                 for (long q = 0; q < TILE; q++) {
                     const char *saved = at3(totals, head.sample, head.number, first + q);

@@ -85,7 +85,7 @@ def _converted(value: Argument) -> Any:
         return None
     if not isinstance(value, Tensor):
         return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
-    strides = tuple(stride * value.itemsize for stride in value.stride())
+    strides = tuple(map(value.itemsize.__mul__, value.stride()))
     array = _Array(value.data_ptr(), _TYPES.get(value.dtype, -1), tuple(value.shape), strides)
     array.owner = value
     return ctypes.byref(array)

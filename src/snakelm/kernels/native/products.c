@@ -1,75 +1,117 @@
 // Products of a few rows with a weight, at the rate at which memory supplies it.
 #include "vectors.h"
 
-// A core reads memory fastest from several places at once. The sums fill the registers.
-enum { STREAMS = LANES / 2, TOKENS = 3 };
+// A core reads memory fastest from several places at once, so a tile's rows lie far apart.
+enum { FEW_STREAMS = LANES / 2, STREAMS = 12, PAIR = 2, MOST_PAIRED = 4 };
 
 typedef struct {
-    const float *x;  // [tokens, width]
-    long tokens, width;
+    const float *x;  // [tokens, width] up to MOST_PAIRED, and then [tokens / LANES, width, LANES]
+    long tokens, width, group;
     const Array *weight, *scales, *bias, *out;
 } Product;
 
-// For `tokens` tokens from the `first`, the outputs `row`, `row + gap` and so on.
-INLINE void tile(const Product *p, Type type, long row, long gap, long first, int tokens) {
-    long width = p->width, group = type < INT8 ? width : width / p->scales->size[1];
-    long rows[STREAMS];
-    const char *weights[STREAMS];
-    Floats sums[STREAMS][TOKENS];
-    UNROLLED for (int s = 0; s < STREAMS; s++) {
-        rows[s] = least(row + s * gap, p->weight->size[0] - 1);
-        weights[s] = at(p->weight, rows[s]);
-        UNROLLED for (int t = 0; t < tokens; t++) sums[s][t] = all(0);
-    }
-    // A row's tiles share the fetching of the next row, so that memory is never left idle.
-    long pace = bytes_of(type, LANES) * tokens * 256 / p->tokens;
-    long ahead = bytes_of(type, width) * (p->tokens + first) * 256 / p->tokens;
-    for (long g = 0, i = 0; i < width; g++) {
-        float scales[STREAMS];
-        if (type >= INT8) {
-            UNROLLED for (int s = 0; s < STREAMS; s++)
-                scales[s] = ((const float *)at(p->scales, rows[s]))[g];
+// Outputs `row`, `row + gap` and so on, for the tokens from the `first`.
+typedef struct {
+    long row, gap, first;
+} Tile;
+
+INLINE float scale_of(const Product *p, Type type, long row, long group) {
+    return type < INT8 ? 1 : ((const float *)at(p->scales, row))[group];
+}
+
+// Asks for the same place in each stream's next row, once for each line of the cache.
+INLINE void read_ahead(const Product *p, Type type, const char *row, long gap, long i, int streams) {
+    if (bytes_of(type, i) % 64) return;
+    UNROLLED for (int s = 0; s < streams; s++)
+        __builtin_prefetch(row + s * gap + bytes_of(type, i + p->width), 0, 2);
+}
+
+static void finish(const Product *p, long row, long first, const float *sums, long tokens) {
+    float bias = p->bias ? get(p->bias->type, p->bias->data, row) : 0;
+    for (long t = 0; t < tokens; t++) put(p->out->type, at(p->out, first + t), row, sums[t] + bias);
+}
+
+// For one or two tokens. A vector's lanes are columns.
+INLINE void by_dots(const Product *p, Type type, Tile tile, int tokens) {
+    const char *row = at(p->weight, tile.row);
+    const float *x = p->x + tile.first * p->width;
+    long gap = tile.gap * p->weight->stride[0];
+    Floats totals[FEW_STREAMS][PAIR] = {0};
+    for (long g = 0, i = 0; i < p->width; g++) {
+        Floats sums[FEW_STREAMS][PAIR] = {0};
+        for (long end = i + p->group; i < end; i += LANES) {
+            read_ahead(p, type, row, gap, i, FEW_STREAMS);
+            UNROLLED for (int s = 0; s < FEW_STREAMS; s++) {
+                UNROLLED for (int t = 0; t < tokens; t++)
+                    sums[s][t] += load(type, row + s * gap, i) * load(FP32, x + t * p->width, i);
+            }
         }
-        for (long end = i + group; i < end; i += LANES, ahead += pace) {
-            Floats x[TOKENS];
-            UNROLLED for (int t = 0; t < tokens; t++) x[t] = load(FP32, p->x + (first + t) * width, i);
-            UNROLLED for (int s = 0; s < STREAMS; s++) {
-                __builtin_prefetch(weights[s] + (ahead >> 8), 0, 2);
-                Floats w = load(type, weights[s], i);
-                if (type >= INT8) w *= scales[s];
-                UNROLLED for (int t = 0; t < tokens; t++) sums[s][t] += w * x[t];
+        UNROLLED for (int s = 0; s < FEW_STREAMS; s++) {
+            UNROLLED for (int t = 0; t < tokens; t++)
+                totals[s][t] += sums[s][t] * scale_of(p, type, tile.row + s * tile.gap, g);
+        }
+    }
+    float results[FEW_STREAMS][PAIR];
+    UNROLLED for (int s = 0; s < FEW_STREAMS; s++) {
+        UNROLLED for (int t = 0; t < tokens; t++) results[s][t] = sum_of(totals[s][t]);
+    }
+    for (int s = 0; s < FEW_STREAMS; s++)
+        finish(p, tile.row + s * tile.gap, tile.first, results[s], tokens);
+}
+
+// For up to LANES tokens, which are the lanes. Each weight is widened once for them all.
+INLINE void by_lanes(const Product *p, Type type, Tile tile) {
+    const char *row = at(p->weight, tile.row);
+    const float *x = p->x + tile.first * p->width;
+    long gap = tile.gap * p->weight->stride[0];
+    Floats sums[STREAMS] = {0};
+    float w[STREAMS][LANES] __attribute__((aligned(64)));
+    for (long g = 0, i = 0; i < p->width; g++) {
+        for (long end = i + p->group; i < end; i += LANES) {
+            read_ahead(p, type, row, gap, i, STREAMS);
+            for (int s = 0; s < STREAMS; s++) {
+                float scale = scale_of(p, type, tile.row + s * tile.gap, g);
+                store(w[s], 0, load(type, row + s * gap, i) * scale);
+            }
+            for (int column = 0; column < LANES; column++, x += LANES) {
+                UNROLLED for (int s = 0; s < STREAMS; s++) sums[s] += w[s][column] * load(FP32, x, 0);
             }
         }
     }
-    float totals[STREAMS][TOKENS];
-    UNROLLED for (int s = 0; s < STREAMS; s++) {
-        UNROLLED for (int t = 0; t < tokens; t++) totals[s][t] = sum_of(sums[s][t]);
-    }
-    for (int s = 0; s < STREAMS; s++) {
-        float bias = p->bias ? get(p->bias->type, p->bias->data, rows[s]) : 0;
-        for (int t = 0; t < tokens; t++)
-            put(p->out->type, at(p->out, first + t), rows[s], totals[s][t] + bias);
-    }
+    UNROLLED for (int s = 0; s < STREAMS; s++) store(w[s], 0, sums[s]);
+    for (int s = 0; s < STREAMS; s++)
+        finish(p, tile.row + s * tile.gap, tile.first, w[s], least(LANES, p->tokens - tile.first));
 }
 
 INLINE void share_of_rows(const Product *p, Type type) {
-    long gap = (p->weight->size[0] + STREAMS - 1) / STREAMS;
+    long tokens = p->tokens, streams = tokens > MOST_PAIRED ? STREAMS : FEW_STREAMS;
+    long gap = p->weight->size[0] / streams, spare = p->weight->size[0] % streams;
 #pragma omp for schedule(static) nowait
-    for (long row = 0; row < gap; row++) {
-        long first = 0;
-        for (; first + TOKENS <= p->tokens; first += TOKENS) tile(p, type, row, gap, first, TOKENS);
-        if (p->tokens - first == 2) tile(p, type, row, gap, first, 2);
-        if (p->tokens - first == 1) tile(p, type, row, gap, first, 1);
+    for (long n = 0; n < gap + spare; n++) {
+        Tile tile = n < gap ? (Tile){n, gap, 0} : (Tile){n + gap * (streams - 1), 0, 0};
+        for (; tokens > MOST_PAIRED && tile.first < tokens; tile.first += LANES) by_lanes(p, type, tile);
+        for (; tile.first + PAIR <= tokens; tile.first += PAIR) by_dots(p, type, tile, PAIR);
+        if (tile.first < tokens) by_dots(p, type, tile, 1);
     }
+}
+
+static float *laid_out(const Array *x) {
+    long tokens = x->size[0], width = x->size[1];
+    float *wide = zeros(width * (tokens > MOST_PAIRED ? round_up(tokens, LANES) : tokens));
+    for (long t = 0; t < tokens; t++) {
+        float *lane = wide + (t - t % LANES) * width + t % LANES;
+        if (tokens <= MOST_PAIRED) widen(wide + t * width, x->type, at(x, t), width);
+        else for (long i = 0; i < width; i++) lane[i * LANES] = get(x->type, at(x, t), i);
+    }
+    return wide;
 }
 
 // out = x @ weight.T + bias. The width, and a group of quantised columns, are whole vectors.
 void multiply(const Array *x, const Array *weight, const Array *scales, const Array *bias,
               const Array *out) {
-    long tokens = x->size[0], width = x->size[1];
-    float *wide = zeros(tokens * width);
-    for (long t = 0; t < tokens; t++) widen(wide + t * width, x->type, at(x, t), width);
-    Product product = {wide, tokens, width, weight, scales, bias, out};
+    long width = x->size[1], group = scales ? width / scales->size[1] : width;
+    float *wide = laid_out(x);
+    Product product = {wide, x->size[0], width, group, weight, scales, bias, out};
 #pragma omp parallel if (weight->size[0] * width > 1 << 15)
     {
         if (weight->type == FP32) share_of_rows(&product, FP32);

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from snakelm.kernels.native import library
 
-_MOST_ROWS = 40  # beyond this, the BLAS library's blocking wins
+_MOST_ROWS = 16  # beyond this, the BLAS library's blocking wins
 _ROUNDING = 0.505  # half a step, and fp32's own rounding
 
 

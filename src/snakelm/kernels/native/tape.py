@@ -16,6 +16,7 @@ from snakelm.kernels.native import library
 from snakelm.kernels.native.rows import STAND_INS
 
 _ALLOCATING = {"empty", "empty_like", "new_empty"}
+_DESCRIPTIONS = (int, torch.Size, torch.dtype, torch.device)
 _READING = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
 
 
@@ -44,7 +45,8 @@ class Tape(TorchFunctionMode):
         if function in STAND_INS and (result := STAND_INS[function](*args, **kwargs)) is not None:
             return result
         call = partial(function, *args, **kwargs)
-        result = call()
+        if isinstance(result := call(), _DESCRIPTIONS):
+            return result
         if result is None or _is_in_place(name) or kwargs.get("out") is not None:
             self._calls.append(call)
         elif name not in _ALLOCATING and _is_new(result, args):
@@ -63,8 +65,9 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _is_new(result: Any, args: Sequence[Any]) -> bool:
     """Whether it has tensors that are no views of the arguments."""
+    if not (made := [tensor for tensor in _tensors(result) if tensor.numel()]):
+        return False
     given = {tensor.untyped_storage().data_ptr() for tensor in _tensors(args)}
-    made = (tensor for tensor in _tensors(result) if tensor.numel())
     return any(tensor.untyped_storage().data_ptr() not in given for tensor in made)
 
 

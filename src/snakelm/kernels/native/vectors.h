@@ -10,7 +10,7 @@
 
 // Inlined so that an argument which is constant at the call specialises the code.
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 12")
 
 #ifdef __AVX512F__
 #define LANES 16
@@ -40,7 +40,7 @@ INLINE char *at3(const Array *a, long i, long j, long k) { return at2(a, i, j) +
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long round_up(long count, long step) { return (count + step - 1) / step * step; }
-INLINE long bytes_of(Type type, long count) {
+INLINE long bytes_of(Type type, unsigned long count) {
     return type == FP32 ? 4 * count : type == INT8 ? count : type == INT4 ? count / 2 : 2 * count;
 }
 
@@ -113,6 +113,15 @@ INLINE Floats load(Type type, const void *row, long first) {
     return INTRINSIC(cvtepi32_ps)((__typeof__(INTRINSIC(cvtps_epi32)(all(0))))nibbles);
 }
 
+#if LANES == 16
+INLINE Floats load_some(const float *from, int n) { return _mm512_maskz_loadu_ps((1 << n) - 1, from); }
+INLINE void store_some(float *to, int n, Floats x) { _mm512_mask_storeu_ps(to, (1 << n) - 1, x); }
+#else
+INLINE __m256i first_lanes(int n) { return (__m256i)(counting_from(0) < n); }
+INLINE Floats load_some(const float *from, int n) { return _mm256_maskload_ps(from, first_lanes(n)); }
+INLINE void store_some(float *to, int n, Floats x) { _mm256_maskstore_ps(to, first_lanes(n), x); }
+#endif
+
 static __attribute__((noinline, unused)) Floats load_last(Type type, const void *from, long count) {
     float padded[LANES] = {0};
     memcpy(padded, from, bytes_of(type, count));
@@ -121,6 +130,8 @@ static __attribute__((noinline, unused)) Floats load_last(Type type, const void 
 
 // Of a floating-point type, with zeros beyond the row's `length`.
 INLINE Floats load_within(Type type, const void *row, long first, long length) {
+    if (__builtin_expect(first + LANES > length, 0) && type == FP32)
+        return load_some((const float *)row + first, length - first);
     if (__builtin_expect(first + LANES > length, 0))
         return load_last(type, (const char *)row + bytes_of(type, first), length - first);
     return type == FP32 ? load(FP32, row, first) : load(type == FP16 ? FP16 : BF16, row, first);
@@ -150,6 +161,8 @@ static __attribute__((noinline, unused)) void put_each(Type type, void *to, long
 INLINE void store_within(Type type, void *row, long first, long length, Floats x) {
     if (first + LANES <= length && type == FP32) {
         store(row, first, x);
+    } else if (type == FP32) {
+        store_some((float *)row + first, length - first, x);
     } else if (first + LANES <= length && type == FP16) {
         Halves halves = INTRINSIC(cvtps_ph)(x, 0);
         memcpy((uint16_t *)row + first, &halves, sizeof halves);
