@@ -1,13 +1,15 @@
 """The most bytes that training holds in tensors, seen by following every storage it makes."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -22,6 +24,7 @@ from snakelm.config import RunConfig
 from snakelm.models import Architecture, architecture_of
 from snakelm.models.architecture import Example
 from snakelm.parallel.mesh import open_mesh
+from snakelm.parallel.runners import MicroBatch
 from snakelm.train.trainer import Trainer
 
 
@@ -80,6 +83,26 @@ def random_examples(architecture: Architecture, positions: range) -> Example:
     return {key: np.stack([values] * len(positions)) for key, values in example.items()}
 
 
+def peak_tensor_bytes(trainer: Trainer, batches: Callable[[], Sequence[MicroBatch]]) -> int:
+    """In two steps. An accelerator's allocator knows it, and on a CPU each storage is followed."""
+    states = [t for s, moments in trainer.optimizer._states for t in (s.values, *moments.values())]
+    if trainer.mesh.device.type == "cpu":
+        with following_storages() as storages:
+            for tensor in states:
+                storages.follow(tensor)
+            for _ in range(2):
+                trainer.step(batches())
+        return storages.peak
+    trainer.step(batches())  # the BLAS library takes its workspaces, which are no tensors of ours
+    gc.collect()
+    own = [*states, *(shard.gradient for shard in trainer.optimizer.shards)]
+    others = torch.cuda.memory_allocated() - sum(tensor.nbytes for tensor in own)
+    del own
+    torch.cuda.reset_peak_memory_stats()
+    trainer.step(batches())
+    return torch.cuda.max_memory_allocated() - others
+
+
 def measure_tensor_memory(run: RunConfig) -> int:
     """The worst rank's peak in two real steps on the CPU. `model.vocab_size` must be set."""
     with tempfile.TemporaryDirectory() as folder:
@@ -99,13 +122,10 @@ def _measure_own_rank(folder: Path) -> None:
     architecture = architecture_of(run.model)
     with open_mesh(run.parallel, "cpu", folder) as mesh:
         trainer = Trainer(architecture, run, mesh, TrainingState(data_fingerprint="", settings={}))
-        with following_storages() as storages:
-            for shard, moments in trainer.optimizer._states:
-                for tensor in (shard.values.normal_(0, 0.02), *moments.values()):
-                    storages.follow(tensor)
-            for _ in range(2):
-                trainer.step(trainer.batches(lambda at: random_examples(architecture, at), 0))
-        (folder / f"{mesh.rank}.peak").write_text(str(storages.peak))
+        for shard in trainer.model.shards:
+            shard.values.normal_(0, 0.02)
+        batches = partial(trainer.batches, partial(random_examples, architecture), 0)
+        (folder / f"{mesh.rank}.peak").write_text(str(peak_tensor_bytes(trainer, batches)))
 
 
 if __name__ == "__main__":

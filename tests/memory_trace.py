@@ -15,6 +15,8 @@ from snakelm.config import ParallelConfig
 from snakelm.infer.decoding import Decoder
 from snakelm.infer.loading import load_model
 from snakelm.infer.rules import Rules
+from snakelm.kernels.native import library
+from snakelm.kernels.pattern import Pattern
 from snakelm.models.layers import Stage
 from snakelm.models.weights import InitialWeights
 from snakelm.parallel.device import DTYPES
@@ -27,6 +29,11 @@ from snakelm.train.optimizer import ShardedAdamW
 
 def agreed(*_, **__):
     return np.ones(())
+
+
+def reach_without_values(pattern, rows, keys):
+    """A context may be as long as the sample."""
+    return min(rows.stop, keys) if pattern.causal and pattern.context is None else keys
 
 
 class Transfer:
@@ -68,7 +75,8 @@ def trace_training(run, architecture, precision, attention, pipeline_rank=0):
             model = ShardedModel(architecture, run, mesh, DTYPES[precision], attention)
         examples = random_examples(architecture, range(run.micro_batch_size))
         examples = {key: torch.from_numpy(values) for key, values in examples.items()}
-        with fake, following_storages() as storages:
+        # The kernels in C fill tensors that they are given, and a fake one has no memory.
+        with fake, patch.object(library, "call", lambda *_: None), following_storages() as storages:
             optimizer = ShardedAdamW(model.shards, run.train)
             for shard in model.shards:
                 storages.follow(shard.values)
@@ -76,7 +84,8 @@ def trace_training(run, architecture, precision, attention, pipeline_rank=0):
             for seed in range(run.micro_batches):
                 parts = {key: values.clone() for key, values in examples.items()}
                 batches.append(MicroBatch(parts.pop("tokens"), parts.pop("labels"), seed, parts))
-            model.backward(batches, 1.0)
+            with patch.object(Pattern, "reach", reach_without_values):
+                model.backward(batches, 1.0)
             optimizer.update(1e-3, 1.0, 0)
     return storages.peak
 

@@ -25,6 +25,12 @@ def test_it_gives_the_plain_value_and_gradients(chunk_tokens, std):
     assert not fused[2][257:].any()
 
 
+def test_pytorchs_softmax_gives_the_same_as_the_one_in_c(each_build, monkeypatch):
+    in_c = value_and_gradients(linear_cross_entropy)
+    monkeypatch.setenv("SNAKELM_NATIVE", "0")
+    torch.testing.assert_close(in_c, value_and_gradients(linear_cross_entropy))
+
+
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
 def test_16_bit_gradients(dtype, bound):
     fused = value_and_gradients(linear_cross_entropy, dtype, std=0.3, chunk_tokens=16)

@@ -73,6 +73,9 @@ def generate(
     out: Annotated[
         Path | None, Option(help="Gets a line of ids for each prompt and its continuation.")
     ] = None,
+    graph: Annotated[
+        bool | None, Option(help="Record a step and replay it. By default, where that works.")
+    ] = None,
 ) -> None:
     """Continue prompts with a model, fill their blanks, or write their targets."""
     from snakelm.config import InferenceConfig, TrainConfig
@@ -112,6 +115,7 @@ def generate(
         "end_id": end_id,
         "dtype": dtype,
         "quantize": quantize,
+        "graph": graph,
     }
     given = {key: value for key, value in values.items() if value is not None}
     stream = sys.stdout.isatty() if stream is None else stream

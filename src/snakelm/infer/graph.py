@@ -37,7 +37,9 @@ class RecordedStep:
         return self._output
 
 
-def _record(function: Callable[[], Tensor], device: torch.device) -> tuple[Callable[[], None], Tensor]:
+def _record(
+    function: Callable[[], Tensor], device: torch.device
+) -> tuple[Callable[[], None], Tensor]:
     """Run it, perhaps twice. Returns what runs it again, and the tensor that gets its result."""
     if device.type == "cpu":
         tape = Tape()

@@ -128,7 +128,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad_loss, grad_weight * grad_loss, *[None] * 6
+        return grad_hidden.mul_(grad_loss), grad_weight.mul_(grad_loss), *[None] * 6
 
 
 class _Softmax:

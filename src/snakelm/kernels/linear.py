@@ -57,7 +57,9 @@ def _multiply_natively(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 def _native_method(bits: int) -> Method[Any, Any]:
     ways = quantized_linear
-    return Method(ways.pack_for_native, ways.multiply_natively, bits=bits, cpu_only=True, native=True)
+    return Method(
+        ways.pack_for_native, ways.multiply_natively, bits=bits, cpu_only=True, native=True
+    )
 
 
 def _quantized_methods(name: str, bits: int) -> dict[str, Method[Any, Any]]:
@@ -86,7 +88,7 @@ METHODS: dict[str, Method[Any, Any]] = {
 def available_methods(
     device: torch.device, dtype: torch.dtype, bits: int | None = None
 ) -> dict[str, Method[Any, Any]]:
-    """Those that run here, for weights of `dtype` or else quantised to `bits`. The default is first.
+    """Those that run here, default first, for weights of `dtype` or else quantised to `bits`.
 
     What a CPU has depends on the build of PyTorch, and on its instructions.
     """

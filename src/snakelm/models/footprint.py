@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from snakelm.config import ModelConfig
+from snakelm.kernels import CPU_LOSS_CHUNK, LOSS_CHUNK, QUERY_TILE
 
 if TYPE_CHECKING:
     from snakelm.kernels.attention import AttentionKind
-
-# As in kernels/, which imports torch.
-_QUERY_TILE = 256
-_CPU_LOSS_CHUNK, _LOSS_CHUNK = 512, 4096
 
 
 class Operation(NamedTuple):
@@ -103,30 +100,13 @@ class Footprint:
         """With its projections. Rotated queries and keys are copies."""
         config, heads = self.config, self.heads(length)
         rotated, inputs = 2 * heads * rotary, self.whole(length) + (3 + 2 * rotary) * heads
-        masks = self.samples if has_context else 1
-        if self.attention == "fused" and not self._falls_back():
-            mask = masks * length**2 * self.itemsize * has_context
+        if self.attention == "fused":
+            mask = self.samples * length**2 * self.itemsize * (has_context and self.spells_out)
             kept = 4 * heads + rotated + mask + 4 * self.scores(length, 1)
-            core, is_copied = Operation(kept, inputs + heads + mask, 6 * heads), rotary
-        elif self.attention == "fused":
-            core, is_copied = self._unfused(length, length, inputs), True
+            core = Operation(kept, inputs + heads + mask, 6 * heads)
+            is_copied = rotary and not self.on_cpu
         else:
-            tiles = [
-                (min(_QUERY_TILE, length - start), min(start + _QUERY_TILE, length))
-                for start in range(0, length, _QUERY_TILE)
-            ]
-            tiles = [(queries, length if has_context else keys) for queries, keys in tiles]
-            pairs, largest = sum(q * k for q, k in tiles), max(q * k for q, k in tiles)
-            # A product copies a tile's keys and values, unless it can take them as they lie.
-            copies = sum(self.heads(keys) for _, keys in tiles)
-            if self.samples == 1 or config.heads == self.tensor:
-                seen = 3 * heads + rotated // 2
-            else:
-                seen = copies + (heads if rotary else copies)
-            kept = heads + seen + masks * pairs + self._weights_kept(self.scores(pairs, 1))
-            scores = self.scores(largest, 1)
-            forward = inputs + 2 * heads + scores * (4 + 2 * self.itemsize - 4 * self._is_wide)
-            core, is_copied = Operation(kept, forward, 3 * heads + self._backward(scores)), True
+            core, is_copied = self._tiled(length, length, inputs), True
         return [
             self.widening(length, 3 * config.hidden_size),
             core,
@@ -140,16 +120,12 @@ class Footprint:
         inner, is_gathered = config.heads * config.head_size, self.sequence and self.tensor > 1
         projected = self.heads(queries) + 2 * self.heads(keys)
         inputs, scores = self.whole(queries) + projected, self.scores(queries, keys)
-        is_fused = self.attention == "fused" and not self._falls_back(learned_bias=not source)
-        if is_fused:
-            output, bias_gradient = self.heads(queries), scores * self.itemsize * (not source)
+        if is_fused := self.attention == "fused":
+            output = self.heads(queries)
+            bias_gradient = scores * self.itemsize * (self.spells_out and not source)
             core = Operation(projected + output, inputs + output, 2 * projected + bias_gradient)
-        elif self.attention == "fused":
-            core = self._unfused(queries, keys, inputs)
         else:
-            forward = inputs + scores * (4 + 2 * self.itemsize - 4 * self._is_wide)
-            kept = projected + self._weights_kept(scores)
-            core = Operation(kept, forward, self.heads(keys) + self._backward(scores))
+            core = self._tiled(queries, keys, inputs)
         return [
             self.widening(keys, 2 * inner, keeps_input=is_gathered),
             self.widening(queries, inner),
@@ -161,7 +137,7 @@ class Footprint:
     def loss(self, length: int, rows: int) -> Operation:
         """The fused loss makes both its gradients in the forward pass, and keeps them."""
         whole, table = self.whole(length), rows * self.config.hidden_size
-        chunk = min(self.samples * length, _CPU_LOSS_CHUNK if self.on_cpu else _LOSS_CHUNK)
+        chunk = min(self.samples * length, CPU_LOSS_CHUNK if self.on_cpu else LOSS_CHUNK)
         forward = 2 * whole + 4 * (table + chunk * rows)
         if not self._is_wide:
             forward += self.itemsize * (table + chunk * rows)
@@ -171,23 +147,17 @@ class Footprint:
     def _is_wide(self) -> bool:
         return self.itemsize == 4
 
-    def _falls_back(self, learned_bias: bool = False) -> bool:
-        """A CPU's fused kernel has no dropout, and gives a bias no gradient."""
-        return self.on_cpu and (learned_bias or self.config.dropout_at("attention") > 0)
+    @property
+    def spells_out(self) -> bool:
+        """Whether attention takes a mask or a bias for each pair of tokens, as PyTorch's does."""
+        return self.attention == "fused" and not self.on_cpu
 
-    def _unfused(self, queries: int, keys: int, inputs: int) -> Operation:
-        """What PyTorch does then: the whole square, in fp32."""
-        scores = 4 * self.scores(queries, keys)
-        projected = (self.heads(queries) + 2 * self.heads(keys)) * 4 // self.itemsize
-        kept = projected + scores * (3 if self.config.dropout_at("attention") else 1)
-        return Operation(kept, inputs + 2 * scores, self._backward(scores // 4))
-
-    def _weights_kept(self, scores: int) -> int:
-        """The softmax in fp32, and what multiplies the values if that is another tensor."""
-        dropout, narrow = self.config.dropout_at("attention"), scores * self.itemsize
-        is_another = dropout > 0 or not self._is_wide
-        return 4 * scores + narrow * is_another + self.dropout(narrow, dropout).kept
-
-    def _backward(self, scores: int) -> int:
-        """The most that the softmax's two gradients add, while what came after it is freed."""
-        return max(scores * self.itemsize, 12 * scores - self._weights_kept(scores))
+    def _tiled(self, queries: int, keys: int, inputs: int) -> Operation:
+        """It keeps dense copies of its three inputs, and has one tile of scores at a time."""
+        projected, output = self.heads(queries) + 2 * self.heads(keys), self.heads(queries)
+        scores = self.scores(min(QUERY_TILE, queries), keys)
+        is_widened = self.config.family == "glm"  # for its headroom
+        softmax = 2 * scores * (4 if is_widened else self.itemsize)
+        gradients = scores * (3 * self.itemsize + (self.config.dropout_at("attention") > 0))
+        backward = projected + max(projected, output + max(softmax, gradients))
+        return Operation(projected, inputs + projected + output + softmax, backward)

@@ -57,7 +57,9 @@ class Mesh:
     def sum_on_device(self, values: Sequence[float | torch.Tensor]) -> torch.Tensor:
         """The same in fp64, without the host waiting for an accelerator."""
         filled = partial(torch.full, (), dtype=torch.float64, device=self.device)  # not copied
-        parts = [v.to(self.device).double() if isinstance(v, torch.Tensor) else filled(v) for v in values]
+        parts = [
+            v.to(self.device).double() if isinstance(v, torch.Tensor) else filled(v) for v in values
+        ]
         totals = torch.stack(parts)
         if self.layout.ranks > 1:
             with self.clock.span("communication"):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Shard
 
 from snakelm.errors import UserError
 from snakelm.kernels.cross_entropy import linear_cross_entropy
@@ -91,7 +91,9 @@ class _EnterAndMultiply(torch.autograd.Function):
     """The input's gradient is summed over the ranks while the weight's is computed."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, region: _Region) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, region: _Region
+    ) -> Tensor:
         ctx.region, whole = region, region.gather(x)
         ctx.save_for_backward(whole, weight)
         return F.linear(whole, weight, bias)

@@ -27,7 +27,9 @@ def measure_gemm_ceiling(device: torch.device, precision: Precision) -> float:
         trials = [
             trial
             for method in available_methods(device, DTYPES[precision]).values()
-            if not (method.widens or method.native)  # fp32's ceiling, or no way to multiply many rows
+            if not (
+                method.widens or method.native
+            )  # fp32's ceiling, or no way to multiply many rows
             for trial in _survey(method, device, DTYPES[precision])
         ]
         _, size, method = max(trials, key=lambda trial: trial[0])

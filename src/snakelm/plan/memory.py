@@ -8,6 +8,14 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from snakelm.config import InferenceConfig, ParallelConfig, Precision, RunConfig
+from snakelm.kernels import (
+    BITS,
+    CPU_EXPANDED,
+    EXPANDED,
+    GROUP_SIZES,
+    MOST_SCREENED_ROWS,
+    SMALLEST_GROUP,
+)
 from snakelm.models import Architecture, Weight
 from snakelm.models.footprint import Footprint
 from snakelm.plan.holdings import holdings, local_shape, other_weights, stack_weights, stage_layers
@@ -25,10 +33,6 @@ _AXIS_GIB = 0.25  # the buffers of the collectives along one parallel axis
 _FRAGMENTATION = 0.1  # of the tensors that come and go
 _LASTING = ("master_weights", "optimizer", "weights")
 
-# As in kernels/, which imports torch: bits and columns to a scale, and weights expanded at a time.
-_QUANTIZED = {"int8": (8, 64), "int4": (4, 32)}
-_SMALLEST_GROUP = 8
-_CPU_EXPANDED, _EXPANDED = 1 << 19, 1 << 24
 _PROMPT_MARKERS = 4  # the most tokens that a family adds to a prompt
 
 
@@ -156,10 +160,13 @@ def inference_memory(
     if not architecture.has_encoder:  # then the two share the positions
         new = min(new, config.seq_length - length)
     plain = config.model_copy(update={"dropout": 0.0, "attention_dropout": None})
-    sizes = Footprint(plain, batch, ITEM_BYTES[precision], settings.tensor, False, attention, False)
+    sizes = Footprint(
+        plain, batch, ITEM_BYTES[precision], settings.tensor, False, attention, on_cpu
+    )
 
     # The prompts pass through the first stack at once. Later steps have a token for each beam.
-    shared = sizes.scores(length, length) * sizes.itemsize * architecture.has_encoder
+    has_bias = architecture.has_encoder and sizes.spells_out
+    shared = sizes.scores(length, length) * sizes.itemsize * has_bias
     operations = architecture.layer_operations(0, sizes, length)
     prefill = 2 * sizes.stream(length) + shared + max(each.forward for each in operations)
     source = (2 * sizes.stream(length) + 2 * sizes.heads(length)) * architecture.has_encoder
@@ -168,23 +175,26 @@ def inference_memory(
     expanded = 0
     if settings.quantize:
         largest = max(each.weights for each in operations)
-        block, itemsize = (_CPU_EXPANDED, 4) if on_cpu else (_EXPANDED, sizes.itemsize)
+        block, itemsize = (CPU_EXPANDED, 4) if on_cpu else (EXPANDED, sizes.itemsize)
         expanded = min(largest, block) * (itemsize + 2)  # with the integers, as they are unpacked
 
     def stored(weight: Weight, in_layer: bool) -> int:
         shape = local_shape(weight, settings.tensor)
         if not (settings.quantize and in_layer and len(shape) == 2):
             return math.prod(shape) * sizes.itemsize
-        bits, columns = _QUANTIZED[settings.quantize]
-        group = math.gcd(weight.shape[1], columns)
-        scales = shape[1] // math.gcd(group, shape[1]) if group >= _SMALLEST_GROUP else 1
+        bits = BITS[settings.quantize]
+        group = math.gcd(weight.shape[1], GROUP_SIZES[bits])
+        scales = shape[1] // math.gcd(group, shape[1]) if group >= SMALLEST_GROUP else 1
         # Weights that we trained are in fp32, and so are their scales.
         scale_size = 2 if precision == "fp16" and not (run.trains or on_cpu) else 4
         return shape[0] * (math.ceil(shape[1] * bits / 8) + scales * scale_size)
 
+    is_screened = on_cpu and settings.greedy and settings.beams == 1 and batch <= MOST_SCREENED_ROWS
+    screen = architecture.padded_vocab_size * config.hidden_size // settings.tensor * is_screened
     ranks, axes = [], (settings.tensor > 1) + (settings.pipeline > 1)
     for rank, layers in enumerate(stage_layers(architecture, settings.pipeline)):
         weights = sum(stored(weight, False) for weight in other_weights(architecture, layers))
+        weights += screen * (config.depth - 1 in layers)
         for part, table in stack_weights(architecture, layers):
             weights += len(part) * sum(stored(weight, True) for weight in table)
         slots = {i: architecture.cache_slots(i, length, settings.beams * new) for i in layers}

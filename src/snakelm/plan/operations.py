@@ -7,18 +7,17 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from snakelm.kernels import CPU_LOSS_CHUNK, LOSS_CHUNK, QUERY_TILE
 from snakelm.models import Architecture
 from snakelm.perf.rates import Kernel
 from snakelm.plan.rates import Rates
 
-_PLAIN_TILE = 256  # of queries: kernels.attention.QUERY_TILE
-_FUSED_TILE = {True: 512, False: 128}  # of keys that a fused kernel skips together, by `is_cpu`
-_LOSS_CHUNK = {True: 512, False: 4096}
+_FUSED_TILE = {True: 64, False: 128}  # of keys that a fused kernel skips together, by `is_cpu`
 _PRODUCT_TILE = 32  # an accelerator rounds each side of a product up to this
 _KERNEL_SECONDS = 4e-6  # the least that a kernel keeps an accelerator busy
 _SAMPLING_PASSES = 30
 _CALLS_PER_OPERATION = 3  # with the views and the Python around it
-_CALLS_PER_EXCHANGE = 40  # through DTensor
+_CALLS_PER_EXCHANGE = 40  # through DTensor, which only parts of a sequence take
 
 
 @dataclass(frozen=True)
@@ -144,13 +143,13 @@ class Operations:
         """The forward pass makes the gradients too, a chunk of tokens at a time."""
         rates, tokens, hidden = self.rates, self.samples * length, self.config.hidden_size
         rows, forward = self._table / hidden, self.forward
-        chunks = math.ceil(tokens / _LOSS_CHUNK[rates.is_cpu])
+        chunks = math.ceil(tokens / (CPU_LOSS_CHUNK if rates.is_cpu else LOSS_CHUNK))
         self._run("layer_norm", self._stream(length))
         self._enter(length)
         forward.busy(3 * chunks * self.product_seconds(tokens / chunks, hidden, rows), 3 * chunks)
         logits = tokens * rows
-        if self.item == 4:  # log-softmax and exp
-            forward.run("softmax", 2 * logits, 12 * chunks)
+        if self.item == 4:  # log-softmax and exp, which a CPU does in one kernel
+            forward.run("softmax", (1 if rates.is_cpu else 2) * logits, 12 * chunks)
             forward.move(4 * self._table * (1 + chunks))
         else:  # those, in fp32, and the casts around them
             forward.move(36 * logits + self._table * (10 + 10 * chunks), 15 * chunks)
@@ -189,26 +188,28 @@ class Operations:
     def attention(self, queries: int, keys: int, is_causal: bool) -> None:
         config, is_biased = self.config, self.architecture.has_encoder
         heads, size = self.samples * config.heads // self.tensor, config.head_size
-        skips = is_causal and not is_biased  # a bias holds the mask, and hides it from the kernel
         if self.is_fused:
+            # For PyTorch's kernel a bias holds the mask, and hides it.
+            skips = is_causal and (self.rates.is_cpu or not is_biased)
             tile = _FUSED_TILE[self.rates.is_cpu]
             scores = sum(q * k for q, k in _tiles(queries, keys, tile, skips))
             self._run("attention", 4 * heads * scores * size)
             return
-        tile = queries if is_biased else _PLAIN_TILE
-        for rows, columns in _tiles(queries, keys, tile, skips):
-            scores = heads * rows * columns
+        projected = heads * size * (queries + 2 * keys)
+        self._move(2 * projected, projected, kernels=3)  # dense copies, and zeroed gradients
+        for rows, columns in _tiles(queries, keys, QUERY_TILE, is_causal):
+            scores, before = heads * rows * columns, self.forward.cost
             self._product(rows, size, columns, heads)
             if is_biased:
-                self._move(3 * scores, 2 * scores)
-            else:
-                self._run("mask", scores, kernels=3)
+                self._move(3 * scores, 2 * scores, kernels=2)
+            if is_causal or self.architecture.has_context:  # only from the tile's diagonal on
+                self.forward.run("mask", heads * rows * (rows if is_causal else columns), 3)
             self._run("softmax", scores)
             self._dropout("attention", scores)
+            # The backward pass makes the weights again.
+            self.backward.add(Cost(self.forward.cost.compute - before.compute))
             self._product(rows, columns, size, heads)
-            # A tile's operands are copied, and their gradients padded to full length and added.
-            width = 4 * heads * size
-            self._move(width * (rows + columns), width * (queries + 2 * keys), kernels=3)
+            self._move(2 * heads * size * rows, 2 * heads * size * (rows + columns))
 
     def _attention_branch(self, name: str, queries: int, keys: int, is_causal: bool) -> None:
         weights, config = self.architecture.weights, self.config
@@ -276,7 +277,7 @@ class Operations:
             return
         link = self.rates.within_node
         size = self.samples * length * self.config.hidden_size * self.item
-        calls = _CALLS_PER_EXCHANGE if self.trains else 1
+        calls = 2 * _CALLS_PER_OPERATION if self.trains else 1
         if self.sequence:
             for each, collective in ((summing, link.reduce_scatter), (other, link.gather)):
                 each.exchange(collective(size, self.tensor))

@@ -67,7 +67,6 @@ class StagePasses:
         self._prefetch(ledger, self._stacks[-1].group)
         made = 0  # of the gradients outside the layers
         if self._is_last:
-            ledger.borrow("temporaries", self._loss.kept)
             ledger.free("temporaries", self._loss.kept)
             # A tied table's gradient waits for the embedding's.
             made = table * (is_new or (self._is_first and self._is_tied))

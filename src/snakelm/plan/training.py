@@ -78,24 +78,17 @@ class StepModel:
         )
 
     def _attention(self, run: RunConfig) -> Literal["fused", "plain"]:
-        """As the trainer's probe would find. A CPU's kernel has no dropout and no learned bias."""
+        """As the trainer's probe would find."""
         if run.train.attention != "auto":
             return run.train.attention
-        has_kernel = self.machine.has_fused_attention(self.precision)
-        return "fused" if has_kernel and not self._cpu_falls_back else "plain"
-
-    @property
-    def _cpu_falls_back(self) -> bool:
-        architecture = self.architecture
-        has_dropout = architecture.config.dropout_at("attention") > 0
-        return self.machine.is_cpu and (has_dropout or architecture.has_encoder)
+        return "fused" if self.machine.has_fused_attention(self.precision) else "plain"
 
     def _operations(
         self, part: int | Literal["embedding", "loss"], samples: int, tensor: int, sequence: bool
     ) -> tuple[_Both, Cost]:
         """Of a layer or an end of the model, and what recomputing it would add."""
         architecture, config = self.architecture, self.architecture.config
-        is_fused = self.attention == "fused" and not self._cpu_falls_back
+        is_fused = self.attention == "fused"
         operations = Operations(architecture, self.rates, samples, tensor, is_fused, sequence)
         last_length = config.target_length or config.seq_length
         if part == "embedding":

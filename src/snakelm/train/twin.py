@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snakelm.checkpoint.manifest import TrainingState
 from snakelm.config import Precision, RunConfig

@@ -182,12 +182,11 @@ class T5Architecture(Architecture):
     ) -> tuple[Operation, list[Operation]]:
         """The layers share a bias on the scores, and a decoder's the source. Both get gradients."""
         config, length = self.config, self.layer_length(layers.start)
-        bias, source = sizes.scores(length, length) * sizes.itemsize, 0
+        bias, source = sizes.scores(length, length) * sizes.itemsize * sizes.spells_out, 0
         if layers.start in self.decoder:  # its bias has no padding, so one serves all samples
             bias, source = bias // sizes.samples, sizes.stream(config.seq_length)
-        keeps_bias = recompute or (sizes.attention == "fused" and not sizes.on_cpu)
         keeps_source = recompute or not (sizes.sequence and sizes.tensor > 1)
-        kept = bias * keeps_bias + source * keeps_source
+        kept = bias + source * keeps_source
         ending = [
             sizes.rms_norm(length),
             sizes.dropout(sizes.stream(length), config.dropout_at("embedding")),

@@ -1,0 +1,58 @@
+"""Attention as a textbook has it, in fp64, and the masks and biases that the families use."""
+
+import torch
+
+from snakelm.kernels.pattern import Pattern
+
+KINDS = ("causal", "context", "encoder", "decoder", "cross")
+
+
+def problem(kind, length, size, dtype=torch.float32, device="cpu"):
+    """Queries, keys and values, laid out as a projection leaves them, and their pattern."""
+    stream, keys = torch.Generator().manual_seed(length), length + 9 * (kind == "cross")
+
+    def noise(*shape):
+        return torch.randn(shape, generator=stream).to(device, dtype)
+
+    padding = torch.zeros(2, keys, dtype=dtype, device=device)
+    padding[1, keys // 2 + 1 :] = -torch.inf
+    by_offset = noise(3, 2 * length - 1).requires_grad_()
+    pattern = {
+        "causal": Pattern(True),
+        "context": Pattern(True, torch.tensor([2 * length // 3, 1])),
+        "encoder": Pattern(by_offset=by_offset, padding=padding),
+        "decoder": Pattern(True, by_offset=by_offset),
+        "cross": Pattern(padding=padding),
+    }[kind]
+    heads = [noise(2, n, 3, size).transpose(1, 2).requires_grad_() for n in (length, keys, keys)]
+    return *heads, pattern
+
+
+def textbook(query, key, value, pattern, scale, factors=1.0):
+    """`factors` are dropout's."""
+    scores = scale * query.double() @ key.double().mT
+    rows = torch.arange(query.size(2), device=query.device)[:, None]
+    columns = torch.arange(key.size(2), device=query.device)
+    if pattern.by_offset is not None:
+        scores = scores + pattern.by_offset.double()[:, columns - rows + len(rows) - 1]
+    if pattern.padding is not None:
+        scores = scores + pattern.padding[:, None, None]
+    if pattern.causal:
+        seen = columns <= rows
+        if pattern.context is not None:
+            seen = seen | (columns < pattern.context.to(query.device)[:, None, None, None])
+        scores = scores.masked_fill(~seen, -torch.inf)
+    return (scores.softmax(-1) * factors) @ value.double()
+
+
+def assert_like_textbook(output, query, key, value, pattern, scale, factors=1.0):
+    """The output and every gradient, to within a few roundings of their type."""
+    leaves = [each for each in (query, key, value, pattern.by_offset) if each is not None]
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    expected = textbook(query, key, value, pattern, scale, factors)
+    ours = output, *torch.autograd.grad(output, leaves, upstream)
+    theirs = expected, *torch.autograd.grad(expected, leaves, upstream.double())
+    bound = max(1e-5, 4 * torch.finfo(output.dtype).eps)
+    for number, (own, wanted) in enumerate(zip(ours, theirs, strict=True)):
+        error, size = (own.double() - wanted).norm(), wanted.double().norm().clamp(min=1)
+        assert error <= bound * size, (number, (error / size).item())

@@ -1,0 +1,62 @@
+from dataclasses import replace
+from itertools import product
+from unittest.mock import patch
+
+import torch
+from gpu.on_device import DEVICE, Case
+from infer.tiny_model import CONFIG, GLM, RandomWeights, t5_config
+
+from benchmarks.forcing import forced_logits
+from snakelm.config import InferenceConfig
+from snakelm.infer import decoding
+from snakelm.infer.decoding import Decoder
+from snakelm.infer.loading import load_model
+from snakelm.infer.rules import Rules
+from snakelm.perf.gemm_shapes import Workload
+
+CONFIGS = (CONFIG, GLM, t5_config())
+PROMPTS = [[5, 80, 200, 7, 31, 2, 99], [17], [250, 3, 44]]
+WAYS = ({"greedy": True}, {"temperature": 1.5, "top_p": 0.9}, {"beams": 3})
+
+
+def load(weights, dtype, quantize=None, device=DEVICE):
+    return load_model(weights, Workload.of(PROMPTS, 8), device, dtype, quantize=quantize)
+
+
+def decoder_of(model, weights, **settings):
+    prompting = weights.architecture.prompting(None)
+    prompting.end_ids.clear()
+    prompts = [prompting.prepare(prompt) for prompt in PROMPTS]
+    return Decoder(model, InferenceConfig(max_new_tokens=20, **settings), Rules(prompting)), prompts
+
+
+@patch.object(decoding, "WINDOW", 16)  # so that each sequence outgrows its first recording
+class Decoding(Case):
+    def test_recorded_steps_give_the_tokens_of_eager_ones(self):
+        for config, way in product(CONFIGS, WAYS):
+            weights = RandomWeights(config)
+            model = load(weights, "fp32")
+            for attention in {model.attention, "plain"}:
+                with self.subTest(family=config.family, attention=attention, **way):
+                    model = replace(model, attention=attention)
+                    recorded, prompts = decoder_of(model, weights, **way)
+                    eager, _ = decoder_of(model, weights, graph=False, **way)
+                    assert recorded.is_recorded and not eager.is_recorded
+                    assert recorded.complete(prompts) == eager.complete(prompts)
+
+    def test_recorded_steps_of_each_precision_give_logits_near_a_cpus(self):
+        kinds = [("fp32", None), ("bf16", None), ("fp16", None), ("fp16", "int8"), ("fp32", "int4")]
+        for config, (dtype, quantize) in product(CONFIGS, kinds):
+            with self.subTest(family=config.family, dtype=dtype, quantize=quantize):
+                weights = RandomWeights(config)
+                ours = logits_of(load(weights, dtype, quantize), weights, recorded=True)
+                on_cpu = load(weights, "fp32", quantize, torch.device("cpu"))
+                expected = logits_of(on_cpu, weights, recorded=False)
+                bound = {"fp32": 1e-4, "fp16": 0.03, "bf16": 0.2}[dtype]
+                assert (ours - expected).norm() <= bound * expected.norm()
+
+
+def logits_of(model, weights, recorded):
+    prompting = weights.architecture.prompting(None)
+    prefixes = [prompting.prefix(prompting.prepare(prompt)) for prompt in PROMPTS]
+    return forced_logits(model, prefixes, 20, recorded, window=16).cpu()

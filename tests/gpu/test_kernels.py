@@ -1,0 +1,39 @@
+from itertools import product
+
+import torch
+from attention_oracle import KINDS, assert_like_textbook, problem
+from gpu.on_device import DEVICE, Case
+
+from snakelm.kernels.attention import ATTENTION, BIASED_ATTENTION, probe_attention, shared_bias
+from snakelm.kernels.linear import available_methods
+from snakelm.kernels.quantized import quantize
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Kernels(Case):
+    def test_attention_of_either_kind_gives_the_textbooks_output_and_gradients(self):
+        for kind, dtype in product(KINDS, DTYPES):
+            is_biased = kind not in ("causal", "context")
+            probed = probe_attention(DEVICE, dtype, 16, 0.0, kind == "context", is_biased)
+            for way in {probed, "plain"}:
+                with self.subTest(kind=kind, dtype=str(dtype), way=way):
+                    query, key, value, pattern = inputs = problem(kind, 264, 16, dtype, DEVICE)
+                    if is_biased:
+                        query.detach().mul_(0.25)  # T5's scores are not scaled
+                        attend = BIASED_ATTENTION[way]
+                        bias = pattern if kind == "cross" else shared_bias(attend, pattern, 264)
+                        output = attend(query, key, value, bias, 0.0)
+                    else:
+                        output = ATTENTION[way](query, key, value, 0.0, pattern.context)
+                    assert_like_textbook(output, *inputs, 1.0 if is_biased else 0.25)
+
+    def test_quantised_products_give_those_of_the_expanded_weight(self):
+        noise = torch.randn(303, 256, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+        for dtype, bits in product(DTYPES, (8, 4)):
+            x, weight = noise[:3].to(dtype), quantize(noise[3:].to(dtype), bits, 4)
+            expected = x.double() @ weight.dequantize(torch.float64).T
+            for name, method in available_methods(DEVICE, dtype, bits).items():
+                with self.subTest(method=name, dtype=str(dtype)):
+                    error = method.multiply(x, method.prepare(weight), None) - expected
+                    assert error.norm() <= max(1e-5, torch.finfo(dtype).eps) * expected.norm()

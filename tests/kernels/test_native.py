@@ -1,0 +1,114 @@
+"""The kernels in C, against PyTorch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from snakelm.kernels.linear import METHODS, available_methods
+from snakelm.kernels.native import library, products
+from snakelm.kernels.native.rows import STAND_INS
+from snakelm.kernels.native.tape import Tape
+from snakelm.kernels.quantized import quantize
+
+CPU = torch.device("cpu")
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape) + seed))
+
+
+@pytest.mark.parametrize("dtype", library.FLOATS)
+@pytest.mark.parametrize("name", ["native", "int8-native", "int4-native"])
+def test_products_for_every_number_of_rows(each_build, name, dtype):
+    method = METHODS[name]
+    for outputs, inputs in ((1, 32), (29, 96), (301, 256)):
+        weight, bias = (random(outputs, inputs) / inputs**0.5).to(dtype), random(outputs).to(dtype)
+        held = quantize(weight, method.bits, inputs // 32) if method.bits else weight
+        exact = held.dequantize(torch.float64) if method.bits else weight.double()
+        for rows in range(1, 18):
+            x = random(rows, inputs).to(dtype)
+            expected = F.linear(x.double(), exact, bias.double()).to(dtype)
+            torch.testing.assert_close(method.multiply(x, method.prepare(held), bias), expected)
+
+
+@pytest.mark.parametrize("dtype", library.FLOATS)
+@pytest.mark.parametrize("width", [1, 13, 64, 1000])
+def test_each_stand_in_gives_what_its_original_does(each_build, dtype, width):
+    x, gain, bias = (t.to(dtype) for t in (9 * random(2, 3, width), *random(2, width)))
+    calls = {
+        torch.Tensor.add: ((x, x.flip(0)), {}),
+        F.gelu: ((x,), {"approximate": "tanh"}),
+        F.layer_norm: ((x, (width,), gain, bias, 1e-5), {}),
+        F.rms_norm: ((x, (width,), gain, 1e-6), {}),
+    }
+    for original, stand_in in STAND_INS.items():
+        arguments, options = calls[original]
+        wide = [a.double() if torch.is_tensor(a) else a for a in arguments]
+        expected = original(*wide, **options).to(dtype)
+        torch.testing.assert_close(stand_in(*arguments, **options), expected)
+
+
+@pytest.mark.parametrize("dtype", library.FLOATS)
+def test_the_screen_finds_the_largest_logit_among_rows_that_int8_cannot_tell_apart(
+    each_build, dtype
+):
+    table = random(1000, 64)
+    table[::10] = table[0] + 1e-3 * random(100, 64)
+    table[7] = 9 * table[0]  # it would win, but is excluded
+    table = table.to(dtype)
+    screen = products.Screen(table, [7])
+    for seed in range(20):
+        x = (table[0] * (seed % 2) + random(3, 64, seed=seed)).to(dtype)
+        screened, exact = screen(x), products.multiply(x, table, None)
+        screened[:, 7] = exact[:, 7] = -torch.inf
+        assert torch.equal(screened.argmax(1), exact.argmax(1))
+        assert screened.isfinite().float().mean() < 0.15
+
+
+@pytest.mark.parametrize("spoiled", ["table", "input"])
+def test_the_screen_passes_a_nan_on(spoiled):
+    tensors = {"table": random(100, 32), "input": random(1, 32)}
+    tensors[spoiled][-1, 5] = torch.nan
+    assert products.Screen(tensors["table"], [])(tensors["input"]).isnan().any()
+
+
+def test_a_tape_follows_its_inputs_through_views_and_changes_in_place():
+    x, weight, store = random(2, 32), random(32, 32), torch.zeros(3, 32)
+
+    def step():
+        first, second = F.gelu(products.multiply(x, weight, None), approximate="tanh").unbind()
+        store[1] = first
+        return (second + store[1]).mul_(2).sort().values[::2] + x.sum()
+
+    tape = Tape()
+    result = tape.record(step)
+    x.copy_(random(2, 32, seed=1))
+    tape.replay()
+    torch.testing.assert_close(result, step(), atol=1e-4, rtol=1e-5)
+    with pytest.raises(RuntimeError, match="cannot read a tensor"):
+        Tape().record(x.sum().item)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "reason"),
+    [
+        ("SNAKELM_NATIVE", "0", "SNAKELM_NATIVE is 0"),
+        ("CC", "no-such-compiler", "they need a C compiler"),
+        ("CC", "cc -no-such-flag", "cc cannot compile them"),
+    ],
+)
+def test_without_the_kernels_pytorch_does_the_work_and_the_log_says_why(
+    rebuilt, monkeypatch, tmp_path, variable, value, reason
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv(variable, value)
+    assert reason in library.native_notice(CPU)
+    assert next(iter(available_methods(CPU, torch.float32))) == "linear"
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.slow
+def test_a_cache_that_cannot_be_written_only_costs_time(rebuilt, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert library.why_unavailable() is None
