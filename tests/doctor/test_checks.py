@@ -119,7 +119,9 @@ def test_wrong_products_fail_only_the_run_that_needs_them(precision, status):
 
 
 @pytest.mark.parametrize(("attention", "failures"), [("auto", 0), ("fused", 1)])
-def test_a_missing_kernel_fails_only_the_run_that_insists_on_it(attention, failures):
+def test_a_missing_kernel_fails_only_the_run_that_insists_on_it(attention, failures, monkeypatch):
+    monkeypatch.setenv("SNAKELM_NATIVE", "0")  # as on an accelerator, the kernel is PyTorch's
+
     def lack_the_library(output, *_):
         if output.dtype != torch.float64:  # which no such library serves
             raise RuntimeError("flash_attn_2_cuda.so is missing")

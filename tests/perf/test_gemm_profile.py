@@ -192,7 +192,7 @@ def test_the_profile_decides_between_quantised_methods(run):
     looked_up, lookup_calls = generate_with("int8-lookup", run, quantize="int8")
     expanded, calls = generate_with("int8-expand", run, quantize="int8")
     layers = dict.fromkeys(SHAPES_AT_TP_2, "int8-expand")
-    assert expanded.gemm_methods == layers | {"logits": "linear"}
+    assert expanded.gemm_methods == layers | {"logits": "native"}
     assert expanded.samples == looked_up.samples
     bag = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
     assert lookup_calls[bag] - calls[bag] == 8 * 7  # all but the prefill, which has many rows
@@ -212,7 +212,7 @@ def test_the_profile_decides_between_quantised_methods(run):
 def test_a_stale_profile_is_ignored_with_a_notice(run, change, reason, capsys):
     write_profile("transposed", run, **change)
     generated = generate(run, InferenceConfig(max_new_tokens=1), device="cpu")
-    assert set(generated.gemm_methods.values()) == {"linear"}
+    assert set(generated.gemm_methods.values()) == {"native"}
     assert f"ignoring the GEMM profile: it was measured with {reason}" in capsys.readouterr().err
 
 

@@ -64,17 +64,24 @@ def ideal(tmp_path):
     return plan
 
 
+def scoring_again(run):
+    """The FLOPs of the product that plain attention repeats in the backward pass."""
+    source, target = run.model.seq_length, run.model.target_length or 0
+    return 8 * 4 * 2 * 64 * (source**2 + target**2 + source * target)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "glm", "t5"])
 @pytest.mark.parametrize("layout", [{}, {"data": 2}, {"tensor": 2}, {"pipeline": 2}])
 def test_the_products_add_up_to_the_models_flops(ideal, family, layout):
     run = small(family, parallel=layout)
-    flops = 8 * architecture_of_run(run).flops_per_sample
+    flops = 8 * architecture_of_run(run).flops_per_sample + scoring_again(run)
     assert ideal(run).step_parts.compute == pytest.approx(flops / FLOPS / run.parallel.ranks)
 
 
 def test_recomputation_stops_at_the_last_thing_that_backward_needs(ideal):
     run = small(train={"recompute": True})
-    whole = 8 * architecture_of_run(run).hardware_flops_per_sample(True) / FLOPS
+    whole = 8 * architecture_of_run(run).hardware_flops_per_sample(True) + scoring_again(run)
+    whole /= FLOPS
     last_products = 8 * 4 * 2 * 64 * 256 * 64 / FLOPS
     assert ideal(run).step_seconds == pytest.approx(whole - last_products)
     assert ideal(run.replace(model={"dropout": 0.1})).step_seconds == pytest.approx(whole)
