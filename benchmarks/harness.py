@@ -25,7 +25,11 @@ from snakelm.parallel.device import device_name, peak_memory
 
 CPU, CORES = torch.device("cpu"), len(os.sched_getaffinity(0))
 # What `claim_device` asks of glibc, for a process that does not call it.
-OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+OUR_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 SETTLING_SECONDS = 0.2  # the last contender's threads spin this long before they sleep
 PACKAGES = ("snakelm", "torch", "transformers", "ctranslate2", "snakemake")
 

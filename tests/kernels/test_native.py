@@ -1,13 +1,16 @@
 """The kernels in C, against PyTorch."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from snakelm.kernels.linear import METHODS, available_methods
-from snakelm.kernels.native import library, products
+from snakelm.kernels.native import library, matrices, products
 from snakelm.kernels.native.rows import STAND_INS
 from snakelm.kernels.native.tape import Tape
+from snakelm.kernels.products import linear
 from snakelm.kernels.quantized import quantize
 
 CPU = torch.device("cpu")
@@ -29,6 +32,32 @@ def test_products_for_every_number_of_rows(each_build, name, dtype):
             x = random(rows, inputs).to(dtype)
             expected = F.linear(x.double(), exact, bias.double()).to(dtype)
             torch.testing.assert_close(method.multiply(x, method.prepare(held), bias), expected)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (7, 3, 70), (203, 801, 391), (2100, 40, 64)])
+def test_matrices_in_any_layout_and_nothing_beside_the_result_is_touched(each_build, m, k, n):
+    def layouts(matrix):
+        return matrix, matrix.T.contiguous().T, matrix.repeat_interleave(2, 1)[:, ::2]
+
+    left, right, start = random(m, k) / k**0.5, random(k, n, seed=1), random(m, n, seed=2)
+    exact = left.double() @ right.double()
+    for pair in itertools.product(layouts(left), layouts(right)):
+        torch.testing.assert_close(matrices.multiply(*pair, None, None), exact.float())
+        framed = F.pad(start, [9] * 4, value=7.0)
+        matrices.multiply(*pair, inside := framed[9:-9, 9:-9], inside)
+        torch.testing.assert_close(framed, F.pad((exact + start).float(), [9] * 4, value=7.0))
+
+
+def test_a_linear_layer_in_c_has_pytorchs_output_and_gradients(monkeypatch):
+    monkeypatch.setattr(matrices, "is_amd", lambda: True)
+    inputs = [each.requires_grad_() for each in (random(2, 100, 150), random(170, 150), random(170))]
+    assert matrices.suits(inputs[0], inputs[1].T)
+    ours, theirs = (
+        (output, *torch.autograd.grad(output.square().sum() + output.sum(), inputs))
+        for output in (linear(*inputs), F.linear(*inputs))
+    )
+    for own, expected in zip(ours, theirs, strict=True):
+        assert (own - expected).norm() <= 1e-6 * expected.norm()
 
 
 @pytest.mark.parametrize("dtype", library.FLOATS)

@@ -13,6 +13,7 @@ from torch import Tensor
 from snakelm.kernels import CPU_LOSS_CHUNK, IGNORED_LABEL, LOSS_CHUNK
 from snakelm.kernels.native import library
 from snakelm.kernels.native.rows import softmax_
+from snakelm.kernels.products import product
 
 # Not -inf: a rank whose rows are all padding must still get a finite log-sum-exp.
 _PADDING_LOGIT = -1e30
@@ -99,13 +100,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=torch.float32)
         buffer = hidden.new_empty(min(chunk_tokens, len(hidden)), rows)
         if with_gradients:
-            grad_hidden = torch.empty_like(hidden)
-            grad_weight = torch.empty_like(weight, dtype=torch.float32)
+            grad_hidden = hidden.new_empty(hidden.shape)
+            grad_weight = weight.new_empty(weight.shape, dtype=torch.float32)
 
         for start in range(0, len(hidden), chunk_tokens):
             chunk = slice(start, start + chunk_tokens)
             x, label = hidden[chunk], (columns[chunk], is_here[chunk])
-            logits = torch.mm(x, weight.T, out=buffer[: len(x)])
+            logits = product(x, weight.T, buffer[: len(x)])
             label_logit = logits.gather(1, columns[chunk]) * is_here[chunk]
             softmax = (_CompiledSoftmax if compiled else _Softmax)(logits, share.real_rows)
             total, label_logit = share.combine(softmax.total, label_logit)
@@ -113,8 +114,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             token_scale = counted[chunk] * scale
             if with_gradients and is_wide:  # scaling the narrow matrices saves a pass over the wide
                 grad_logits = softmax.gradient(total, *label, None)
-                torch.mm(grad_logits, weight, out=grad_hidden[chunk]).mul_(token_scale)
-                grad_weight.addmm_(grad_logits.T, x * token_scale, beta=int(start > 0))
+                product(grad_logits, weight, grad_hidden[chunk]).mul_(token_scale)
+                product(grad_logits.T, x * token_scale, grad_weight, adds=start > 0)
             elif with_gradients:
                 grad_logits = softmax.gradient(total, *label, token_scale)
                 torch.mm(grad_logits, weight, out=grad_hidden[chunk])

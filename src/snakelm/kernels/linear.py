@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snakelm.kernels import quantized_linear
 from snakelm.kernels.native import library, products
+from snakelm.kernels.products import linear
 from snakelm.kernels.quantized import BITS, quantize
 
 W = TypeVar("W")  # an [out, in] weight: a Tensor, or Quantized
@@ -52,7 +53,7 @@ def _multiply_widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _multiply_natively(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if products.suits(x, weight):
         return products.multiply(x, weight, bias)
-    return (F.linear if x.dtype == torch.float32 else _multiply_widened)(x, weight, bias)
+    return (linear if x.dtype == torch.float32 else _multiply_widened)(x, weight, bias)
 
 
 def _native_method(bits: int) -> Method[Any, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from snakelm.kernels import CPU_EXPANDED, EXPANDED
 from snakelm.kernels.native import products
+from snakelm.kernels.products import linear
 from snakelm.kernels.quantized import Quantized, pack_int4, unpack_int4
 
 _TILE = 128  # outputs whose sums the lookup kernel keeps in registers
@@ -40,7 +41,7 @@ def multiply_in_blocks(
     for start in range(0, outputs, step):
         rows = slice(start, start + step)
         offset = None if bias is None else bias[rows].to(wide.dtype)
-        result[..., rows] = F.linear(wide, rows_of(rows, wide.dtype), offset)
+        result[..., rows] = linear(wide, rows_of(rows, wide.dtype), offset)
     return result
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snakelm.kernels.cross_entropy import linear_cross_entropy
+from snakelm.kernels.products import linear
 from snakelm.kernels.tiled_attention import default_generator
 
 # (input, weight, bias) -> output. Inference puts the fastest one for each shape in its place.
@@ -25,7 +26,7 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
-        self.multiply: Multiply = F.linear
+        self.multiply: Multiply = linear
 
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(x, self.weight, self.bias)
@@ -40,7 +41,7 @@ class Embedding(nn.Module):
         self.rows = range(rows)  # of the whole table, that this one holds
         self.compiles_loss = False
         self.weight = nn.Parameter(torch.empty(rows, width))
-        self.multiply: Multiply = F.linear
+        self.multiply: Multiply = linear
 
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight)

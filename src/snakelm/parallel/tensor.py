@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 from snakelm.errors import UserError
 from snakelm.kernels.cross_entropy import linear_cross_entropy
+from snakelm.kernels.products import linear, product
 from snakelm.models import Architecture
 from snakelm.models.layers import Dropout, Embedding, Linear, Stage
 from snakelm.parallel.clock import StepClock
@@ -96,13 +97,14 @@ class _EnterAndMultiply(torch.autograd.Function):
     ) -> Tensor:
         ctx.region, whole = region, region.gather(x)
         ctx.save_for_backward(whole, weight)
-        return F.linear(whole, weight, bias)
+        return linear(whole, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         whole, weight = ctx.saved_tensors
-        finish, rows = ctx.region.begin_sum(gradient @ weight), gradient.flatten(0, -2)
-        grad_weight = rows.T @ whole.flatten(0, -2)
+        rows = gradient.flatten(0, -2)
+        finish = ctx.region.begin_sum(product(rows, weight).view(whole.shape))
+        grad_weight = product(rows.T, whole.flatten(0, -2))
         grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
         return finish(), grad_weight, grad_bias, None
 

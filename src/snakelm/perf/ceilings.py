@@ -27,9 +27,8 @@ def measure_gemm_ceiling(device: torch.device, precision: Precision) -> float:
         trials = [
             trial
             for method in available_methods(device, DTYPES[precision]).values()
-            if not (
-                method.widens or method.native
-            )  # fp32's ceiling, or no way to multiply many rows
+            # These two multiply 16-bit numbers in fp32, and would give its ceiling.
+            if DTYPES[precision] == torch.float32 or not (method.widens or method.native)
             for trial in _survey(method, device, DTYPES[precision])
         ]
         _, size, method = max(trials, key=lambda trial: trial[0])

@@ -14,6 +14,7 @@ from snakelm.config import Precision
 from snakelm.kernels.attention import AttentionKind
 from snakelm.kernels.native import attention as native
 from snakelm.kernels.pattern import Pattern
+from snakelm.kernels.products import linear
 from snakelm.parallel.device import DTYPES
 from snakelm.perf.rates import Kernel, KernelRates, Passes
 from snakelm.perf.timing import seconds_per_call
@@ -56,7 +57,7 @@ def _trials(
     x = torch.randn(rows, width, device=device).to(dtype)
     gain, affordable = x[0], gemm_flops * _LONGEST_PRODUCT_SECONDS
     height = min(rows, math.ceil(affordable / (2 * width**2)))
-    product: _Trial = "product", 2 * height * width**2, _both_ways(F.linear, x[:height], x[:width])
+    product: _Trial = "product", 2 * height * width**2, _both_ways(linear, x[:height], x[:width])
     yield product
     if attention == "fused":
         each = 4 * _LENGTH**2 * _HEAD_SIZE

@@ -100,12 +100,8 @@ INLINE void fetch(const Head *head, const Array *array, long row) {
 // Of `from`, [rows, columns], which are multiples of 4.
 static void transpose(float *to, long to_width, const float *from, long width, long rows, long columns) {
     for (long r = 0; r < rows; r += 4) {
-        for (long c = 0; c < columns; c += 4) {
-            __m128 x[4];
-            UNROLLED for (int i = 0; i < 4; i++) x[i] = _mm_load_ps(from + (r + i) * width + c);
-            _MM_TRANSPOSE4_PS(x[0], x[1], x[2], x[3]);
-            UNROLLED for (int i = 0; i < 4; i++) _mm_store_ps(to + (c + i) * to_width + r, x[i]);
-        }
+        for (long c = 0; c < columns; c += 4)
+            transpose_four(to + c * to_width + r, to_width, from + r * width + c, width);
     }
 }
 

@@ -39,7 +39,8 @@ INLINE char *at2(const Array *a, long i, long j) { return at(a, i) + j * a->stri
 INLINE char *at3(const Array *a, long i, long j, long k) { return at2(a, i, j) + k * a->stride[2]; }
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
-INLINE long round_up(long count, long step) { return (count + step - 1) / step * step; }
+INLINE long divide_up(long count, long step) { return (count + step - 1) / step; }
+INLINE long round_up(long count, long step) { return divide_up(count, step) * step; }
 INLINE long bytes_of(Type type, unsigned long count) {
     return type == FP32 ? 4 * count : type == INT8 ? count : type == INT4 ? count / 2 : 2 * count;
 }
@@ -169,6 +170,14 @@ INLINE void store_within(Type type, void *row, long first, long length, Floats x
     } else {
         put_each(type, (char *)row + bytes_of(type, first), least(LANES, length - first), x);
     }
+}
+
+// Four rows of four numbers. A width is the distance between rows.
+INLINE void transpose_four(float *to, long to_width, const float *from, long width) {
+    __m128 x[4];
+    UNROLLED for (int i = 0; i < 4; i++) x[i] = _mm_loadu_ps(from + i * width);
+    _MM_TRANSPOSE4_PS(x[0], x[1], x[2], x[3]);
+    UNROLLED for (int i = 0; i < 4; i++) _mm_storeu_ps(to + i * to_width, x[i]);
 }
 
 // `wide` is filled up with zeros to whole vectors.
