@@ -1,6 +1,7 @@
 """`snakelm preprocess`: Megatron's preprocess_data.py, with its flags."""
 
 import argparse
+import gc
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from snakelm.data.tokenizer import AnyTokenizer
 
 _MOST_PARTITIONS = 4096
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 # Megatron's flags that would change the output in ways that we do not.
 _REFUSED = {
     "--split-sentences": "each document is one sequence",
@@ -35,6 +37,9 @@ def preprocess(context: typer.Context) -> None:
     options = _parse(context.args)
     if options.workers:  # both encoders read this when they start their threads
         os.environ["RAYON_NUM_THREADS"] = str(min(options.workers, os.cpu_count() or 1))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's would spin on the same cores
+    # Imports and vocabularies make many objects and no garbage.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     from snakelm.data.corpus import Tokenising
     from snakelm.data.markers import CorpusFile
@@ -57,6 +62,7 @@ def preprocess(context: typer.Context) -> None:
             if options.partitions > 1:
                 shards = _shard_folder(output, paths, options, tokenizer)
             task.write(output, options.partitions, shards)
+    gc.freeze()  # or the interpreter goes through them as it exits
 
 
 def _shard_folder(

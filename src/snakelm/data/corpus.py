@@ -109,13 +109,12 @@ class Tokenising:
         ):
             place = shard.number - 1, shard.total
             texts = read_shard(self.files, self.key, *place, advance, self.reading, tally)
-            pending = background.submit(lambda: (np.empty(0, int), np.empty(0, int)))
+            pending = background.submit(lambda: (np.empty(0, int), np.empty(0, int), 0))
             for batch in in_batches(texts, encoder.batch_characters // 2):
                 seen += len(batch)
-                text_bytes += sum(len(t) if t.isascii() else len(t.encode()) for t in batch)
-                previous, pending = pending, background.submit(encoder.encode, batch)
-                self._add(*previous.result(), writer)
-            self._add(*pending.result(), writer)
+                previous, pending = pending, background.submit(_encoded, encoder, batch)
+                text_bytes += self._add(*previous.result(), writer)
+            text_bytes += self._add(*pending.result(), writer)
         return Tokenised(
             encoder=encoder.name,
             documents=writer.documents,
@@ -127,17 +126,23 @@ class Tokenising:
             seconds=time.perf_counter() - started,
         )
 
-    def _add(self, ids: np.ndarray, lengths: np.ndarray, writer: TokenWriter) -> None:
+    def _add(self, ids: np.ndarray, lengths: np.ndarray, size: int, writer: TokenWriter) -> int:
         lengths = lengths[lengths > 0]
         if self.append_end:
             ids, lengths = np.insert(ids, np.cumsum(lengths), self.tokenizer.end_id), lengths + 1
         writer.add_many(ids, lengths)
+        return size
 
     def _no_text(self, remarks: Tally) -> UserError:
         first, *others = self.files
         named = first.name + f" and {len(others):,} more files" * bool(others)
         message = f"there is no text in {named}. Check the source.\n{remarks.describe()}"
         return UserError(message.strip())
+
+
+def _encoded(encoder: Encoder, texts: list[str]) -> tuple[np.ndarray, np.ndarray, int]:
+    """With the texts' bytes. Those are counted afterwards, when Python has their UTF-8 at hand."""
+    return *encoder.encode(texts), sum(len(t) if t.isascii() else len(t.encode()) for t in texts)
 
 
 def _added_up(shards: Sequence[Tokenised]) -> Tokenised:

@@ -4,11 +4,11 @@ In a document, a special token written out is ordinary text, as in Megatron. The
 encoders may split words differently beside letters that one of them is too old to know.
 """
 
-import json
 from itertools import chain, pairwise
 from typing import Any, Protocol
 
 import numpy as np
+import orjson
 import tokenizers
 
 from snakelm.data.icetk import IceTokenizer
@@ -77,10 +77,10 @@ class FastEncoder:
     batch_characters = 1 << 23
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        description = json.loads(tokenizer.to_json())
+        description = orjson.loads(tokenizer.to_json())
         if difference := _difference_from_gpt2(description):
             raise ValueError(f"this tokenizer has {difference}")
-        self._description = json.dumps(description | {"added_tokens": []})
+        self._description = orjson.dumps(description | {"added_tokens": []})
         self._start_afresh()
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:

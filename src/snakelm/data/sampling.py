@@ -90,7 +90,7 @@ class _Segment:
         sequences: range,
         seq_length: int,
         samples: int,
-        random: np.random.RandomState,
+        random: "np.random.RandomState",  # quoted, as the module is slow to import
     ) -> None:
         self._tokens, self._seq_length = tokens, seq_length
         epoch_tokens = len(tokens.span(sequences))
@@ -128,7 +128,7 @@ class _Segment:
         return sample
 
 
-def _shuffle_parts(values: np.ndarray, cut: int, random: np.random.RandomState) -> None:
+def _shuffle_parts(values: np.ndarray, cut: int, random: "np.random.RandomState") -> None:
     random.shuffle(values[:cut])
     random.shuffle(values[cut:])
 
