@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests start hundreds of Pythons. Under PYTHONDONTWRITEBYTECODE each would compile the source anew.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest
 
-.PHONY: setup demo test test-slow test-cluster test-oldest bench lint
+.PHONY: setup demo test test-slow test-cluster test-oldest test-gpu bench bench-gpu lint
 
 setup: .venv/installed
 
@@ -45,7 +45,7 @@ OLDEST_TESTS := (data2-tensor2-pipeline2 or data3-tensor2) and recompute or 3d o
 # Speed beside the peers. It needs a quiet machine: see docs/performance.md.
 ROUNDS ?= 3
 bench: .venv/bench-installed
-	$(BIN)/python benchmarks/preprocess_scale.py --rounds $(ROUNDS) --megabytes 100
+	$(BIN)/python benchmarks/preprocess_scale.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/training.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/scaling.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/decoding.py --rounds $(ROUNDS)
@@ -54,6 +54,19 @@ bench: .venv/bench-installed
 .venv/bench-installed: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable '.[dev,bench]'
 	touch $@
+
+# These two install nothing and need no network. WORKER is a Python with PyTorch.
+DEVICE ?= cuda
+WORKER ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+IN_WORKER = PYTHONPATH=src:tests:.$${PYTHONPATH:+:$$PYTHONPATH} $(WORKER)
+ON_DEVICE = --device $(DEVICE) --rounds $(ROUNDS) $(if $(filter cpu,$(DEVICE)),--small)
+
+test-gpu:
+	SNAKELM_TEST_DEVICE=$(DEVICE) $(IN_WORKER) -m unittest discover --start-directory tests/gpu
+
+bench-gpu:
+	$(IN_WORKER) benchmarks/gpu_decoding.py $(ON_DEVICE)
+	$(IN_WORKER) benchmarks/gpu_training.py $(ON_DEVICE)
 
 lint: setup
 	$(BIN)/ruff check

@@ -74,7 +74,7 @@ def gemm_profile(task: Task, weights: str) -> GemmProfile:
     return GemmProfile.read(GemmProfile.beside(out))
 
 
-def our_turns(task: Task, weights: str, profiled: bool = False) -> Turns:
+def our_turns(task: Task, weights: str, profiled: bool = False, screened: bool = True) -> Turns:
     dtype, quantize = ("fp32", "int8") if weights == "int8" else (weights, None)
     settings = InferenceConfig(
         greedy=True,
@@ -89,6 +89,7 @@ def our_turns(task: Task, weights: str, profiled: bool = False) -> Turns:
     with open_mesh(ParallelConfig(), "cpu") as mesh:
         model = _load(request, profile, mesh, dtype)
         decoder = Decoder(model, settings, request.rules)
+        decoder.screen = decoder.screen if screened else None
         completions, timing = decoder.complete(task.prompts), decoder.timing
         step_bytes = (timing.weight_bytes + timing.cache_bytes) / timing.steps
         yield Answer(completions, perplexity(model, torch.tensor(task.windows)), step_bytes)
@@ -161,19 +162,22 @@ class Engine(NamedTuple):
 
 
 profiled_turns = partial(our_turns, profiled=True)
+unscreened_turns = partial(our_turns, screened=False)  # as sampling needs them
 ENGINES = {
     REFERENCE: Engine("transformers", transformers_turns),
     "transformers-allocator": Engine("transformers", transformers_turns, allocator=True),
     "fp32": Engine("snakelm", our_turns),
     "fp16": Engine("snakelm", our_turns, "fp16"),
     "int8": Engine("snakelm", our_turns, "int8"),
+    "fp32-unscreened": Engine("snakelm, all logits", unscreened_turns),
+    "fp16-unscreened": Engine("snakelm, all logits", unscreened_turns, "fp16"),
+    "int8-unscreened": Engine("snakelm, all logits", unscreened_turns, "int8"),
     "fp32-profile": Engine("snakelm, GEMM profile", profiled_turns),
-    "fp16-profile": Engine("snakelm, GEMM profile", profiled_turns, "fp16"),
-    "int8-profile": Engine("snakelm, GEMM profile", profiled_turns, "int8"),
     "ctranslate2": Engine("CTranslate2", ctranslate2_turns),
     "ctranslate2-allocator": Engine("CTranslate2", ctranslate2_turns, allocator=True),
     "ctranslate2-int8": Engine("CTranslate2", ctranslate2_turns, "int8"),
 }
+AT_LARGER_BATCHES = ["transformers-allocator", "fp32", "ctranslate2"]
 
 
 def check_tokens(name: str, answer: Answer, reference: Answer) -> str | None:
@@ -248,7 +252,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for batch in options.batches:
             prompts = windows_of(corpus, batch, length).tolist()
-            usual = [name for name, e in ENGINES.items() if batch == 1 or e.weights == "fp32"]
+            usual = [*ENGINES] if batch == 1 else AT_LARGER_BATCHES
             task = Task(model, Path(scratch), prompts, new_tokens, windows)
             all_right &= compare(task, options.only or usual, options.rounds)
     sys.exit(not all_right)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from multiprocessing.connection import Connection
 from statistics import median
 from typing import Any
@@ -21,7 +22,7 @@ import torch
 
 from snakelm.launch.ranks import current_rank
 from snakelm.launch.torchrun import run_on_ranks
-from snakelm.parallel.device import device_name, peak_memory
+from snakelm.parallel.device import claim_device, device_name, peak_memory
 
 CPU, CORES = torch.device("cpu"), len(os.sched_getaffinity(0))
 # What `claim_device` asks of glibc, for a process that does not call it.
@@ -158,6 +159,23 @@ def common_parser(description: str) -> argparse.ArgumentParser:
     return parser
 
 
+def accelerator_parser(description: str) -> argparse.ArgumentParser:
+    parser = common_parser(description)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    return parser
+
+
+def print_device(options: argparse.Namespace) -> torch.device:
+    """The one that `--device` names."""
+    if options.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU. `make bench-gpu DEVICE=cpu` tries the scripts without.")
+    device = claim_device(current_rank(), options.device)
+    if device != CPU:
+        print(f"{device_name(device)}, {peak_memory(device)[1] / 2**30:.0f} GiB, beside", end=" ")
+    print_machine(options)
+    return device
+
+
 def print_machine(options: argparse.Namespace) -> None:
     versions = [f"Python {platform.python_version()}"]
     for package in PACKAGES:
@@ -175,8 +193,8 @@ def print_machine(options: argparse.Namespace) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in (header, ["---"] + ["--:"] * (len(header) - 1), *rows):
-        print(f"| {' | '.join(row)} |")
+    for row in chain([header, ["---"] + ["--:"] * (len(header) - 1)], rows):
+        print(f"| {' | '.join(row)} |", flush=True)
     print(flush=True)
 
 

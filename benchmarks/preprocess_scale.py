@@ -101,23 +101,27 @@ def main() -> None:
         for corpus in corpora:
             write_corpus(corpus, int(corpus.stem) * 10**6, vocab)
         os.sync()
-        rounds = [[run_ours(c, options.data_dir) for c in corpora] for _ in range(options.rounds)]
-        peer_seconds = run_tiktoken(corpora[0], vocab, merges)
+        rounds, peer_times = [], []
+        for _ in range(options.rounds):
+            rounds.append([run_ours(corpus, options.data_dir) for corpus in corpora])
+            peer_times.append(run_tiktoken(corpora[0], vocab, merges))
         sizes = [corpus.stat().st_size / 1e6 for corpus in corpora]
 
-    peer_rate, rows = sizes[0] / peer_seconds, []
-    print(f"{CORES} cores; medians of {options.rounds}. tiktoken: {peer_rate:.1f} MB/s, same ids")
-    print("    MB  seconds (range)      MB/s  x tiktoken  peak MB")
+    peer_rate, rows = sizes[0] / statistics.median(peer_times), []
+    print(
+        f"{CORES} cores; medians of {options.rounds}. tiktoken: {peer_rate:.1f} MB/s "
+        f"({sizes[0] / max(peer_times):.1f}-{sizes[0] / min(peer_times):.1f}), same ids"
+    )
+    print(f"    MB  seconds (range)      MB/s  x tiktoken  peak MB  at least {LEAST_SPEED} x")
     for size, runs in zip(sizes, zip(*rounds, strict=True), strict=True):
         times, peaks = zip(*runs, strict=True)
         seconds, peak = statistics.median(times), max(peaks)
         rows.append((seconds / size, peak))
         print(
             f"{size:6.0f}  {seconds:5.2f} ({min(times):5.2f}-{max(times):5.2f}) "
-            f"{size / seconds:5.1f}  {size / seconds / peer_rate:10.1f}  {peak:7.0f}"
+            f"{size / seconds:5.1f}  {size / seconds / peer_rate:10.1f}  {peak:7.0f}  "
+            + ("met" if size / seconds >= LEAST_SPEED * peer_rate else "missed")
         )
-    is_met = 1 / rows[0][0] >= LEAST_SPEED * peer_rate
-    print(f"The smallest at {LEAST_SPEED} times tiktoken's rate: {'met' if is_met else 'missed'}")
     slower, larger = (last / first for first, last in zip(rows[0], rows[-1], strict=True))
     print(f"Largest to smallest: {slower:.2f} times the time for a byte, {larger:.2f} the memory")
     sys.exit(slower > MOST_TIME or larger > MOST_MEMORY)

@@ -1,11 +1,14 @@
-# For CPUs. BASE has Python 3.10 or later. If it has PyTorch too, that torch is kept.
+# For CPUs. BASE has Python 3.10 or later. If it has PyTorch too, it is kept as it is.
 ARG BASE=python:3.12-slim-bookworm
 
 FROM ${BASE} AS torch
 ARG PYTHON=python3
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN "$PYTHON" -c 'import importlib.util as u; raise SystemExit(not u.find_spec("torch"))' \
-    || "$PYTHON" -m pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
+# The compiler is for snakelm's CPU kernels. Without it the steps run more slowly, and say so.
+RUN if "$PYTHON" -c 'import importlib.util as u; raise SystemExit(bool(u.find_spec("torch")))'; then \
+        (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev) || true; \
+        "$PYTHON" -m pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0; \
+    fi
 
 # A stage of its own, so that pip's settings, which may hold a password, stay out of the image.
 FROM torch AS packages

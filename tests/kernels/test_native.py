@@ -50,7 +50,9 @@ def test_matrices_in_any_layout_and_nothing_beside_the_result_is_touched(each_bu
 
 def test_a_linear_layer_in_c_has_pytorchs_output_and_gradients(monkeypatch):
     monkeypatch.setattr(matrices, "is_amd", lambda: True)
-    inputs = [each.requires_grad_() for each in (random(2, 100, 150), random(170, 150), random(170))]
+    inputs = [
+        each.requires_grad_() for each in (random(2, 100, 150), random(170, 150), random(170))
+    ]
     assert matrices.suits(inputs[0], inputs[1].T)
     ours, theirs = (
         (output, *torch.autograd.grad(output.square().sum() + output.sum(), inputs))

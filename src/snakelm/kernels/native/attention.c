@@ -98,7 +98,8 @@ INLINE void fetch(const Head *head, const Array *array, long row) {
 }
 
 // Of `from`, [rows, columns], which are multiples of 4.
-static void transpose(float *to, long to_width, const float *from, long width, long rows, long columns) {
+static void transpose(float *to, long to_width, const float *from, long width, long rows,
+                      long columns) {
     for (long r = 0; r < rows; r += 4) {
         for (long c = 0; c < columns; c += 4)
             transpose_four(to + c * to_width + r, to_width, from + r * width + c, width);
@@ -166,7 +167,8 @@ static void score(const Head *head, Tile query, long first, long start, long cou
         for (long q = 0; (hides || p->by_offset || p->padding) && q < TILE; q += LANES) {
             Floats x = load(FP32, scores, q) + head->padding[j];
             x += load(FP32, head->bias, first + q - j + head->keys - 1);
-            store(scores, q, hides ? where(counting_from(first + q) < (int)j, all(-INFINITY), x) : x);
+            store(scores, q,
+                  hides ? where(counting_from(first + q) < (int)j, all(-INFINITY), x) : x);
         }
     }
 }
@@ -182,8 +184,10 @@ INLINE Words streams(const Head *head, long first) {
     return scrambled((Words)counting_from(first) ^ head->seed);
 }
 
-static void forward_tile(const Head *head, Tile query, Tile out, long first, float *top, float *sum) {
-    for (long q = 0; q < TILE; q++) top[q] = -3e38f, sum[q] = 0;  // finite, as a block may be hidden
+static void forward_tile(const Head *head, Tile query, Tile out, long first, float *top,
+                         float *sum) {
+    for (long q = 0; q < TILE; q++)
+        top[q] = -3e38f, sum[q] = 0;  // finite, as a block may be hidden
     memset(out.columns, 0, 4 * (head->width + ROWS) * TILE);
     for (long start = 0, end = reach(head, first); start < end; start += BLOCK) {
         long count = least(BLOCK, end - start);
@@ -230,7 +234,8 @@ void attend(const Array *query, const Array *key, const Array *value, const Arra
                 read_tile(&head, queries, query, first, scale);
                 forward_tile(&head, queries, result, first, top, sum);
                 for (long q = 0; q < least(TILE, head.queries - first); q++) {
-                    *(float *)at3(totals, head.sample, head.number, first + q) = top[q] + logf(sum[q]);
+                    *(float *)at3(totals, head.sample, head.number, first + q) =
+                        top[q] + logf(sum[q]);
                     sum[q] = 1 / sum[q];
                 }
                 write_tile(&head, result, out, first, sum);
@@ -253,7 +258,8 @@ static void backward_tile(const Head *head, Gradients grad, Tile query, long fir
     for (long start = 0, end = reach(head, first); start < end; start += BLOCK) {
         long count = least(BLOCK, end - start), from = start * width;
         score(head, query, first, start, count);
-        product(grad.scores, head->value + from, width, 1, grad.out.columns, count, TILE, size, false);
+        product(grad.scores, head->value + from, width, 1, grad.out.columns, count, TILE, size,
+                false);
         for (long q = 0; q < TILE; q += LANES) {
             Words queries = streams(head, first + q);
             Floats totals = load(FP32, total, q), means = load(FP32, mean, q);
@@ -275,14 +281,16 @@ static void backward_tile(const Head *head, Gradients grad, Tile query, long fir
         memset(head->scores + count * TILE, 0, spare), memset(grad.scores + count * TILE, 0, spare);
         product(grad.value + from, head->scores, TILE, 1, grad.out.rows, count, width, TILE, true);
         product(grad.key + from, grad.scores, TILE, 1, query.rows, count, width, TILE, true);
-        product(grad.query.columns, head->key + from, 1, width, grad.scores, size, TILE, count, true);
+        product(grad.query.columns, head->key + from, 1, width, grad.scores, size, TILE, count,
+                true);
     }
 }
 
 static void write_keys(const Head *head, float *from, const Array *to) {
     for (long j = 0; j < head->keys; j++) {
         fetch(head, to, j + ROWS_AHEAD);
-        narrow(to->type, at3(to, head->sample, head->number, j), from + j * head->width, head->size);
+        narrow(to->type, at3(to, head->sample, head->number, j), from + j * head->width,
+               head->size);
     }
     memset(from, 0, 4 * (head->keys + ROWS) * head->width);
 }

@@ -43,7 +43,8 @@ INLINE void patch(float *c, long c_row, const float *start, long start_row, Stri
 }
 
 // [depth, columns] as panels of [depth, PANEL]. The last is filled up with zeros.
-static void copy_block(float *to, const float *b, long step, long column, long depth, long columns) {
+static void copy_block(float *to, const float *b, long step, long column, long depth,
+                       long columns) {
     if (columns % PANEL) memset(to + columns / PANEL * PANEL * depth, 0, 4 * PANEL * depth);
     for (long k = 0; column == 1 && k < depth; k++) {
         for (long n = 0; n < columns; n += LANES) {
@@ -61,7 +62,8 @@ static void copy_block(float *to, const float *b, long step, long column, long d
             transpose_four(panel + k * PANEL, PANEL, from + k, column);
         }
         for (; k < depth; k++)
-            for (long i = 0; i < least(4, columns - n); i++) panel[k * PANEL + i] = from[i * column + k];
+            for (long i = 0; i < least(4, columns - n); i++)
+                panel[k * PANEL + i] = from[i * column + k];
     }
 }
 
@@ -72,7 +74,9 @@ static void copy_band(float *to, Strip a, long rows, long depth) {
         for (long r = 0; r < rows; r += ROWS) {
             float *slot = to + (r / ROWS * depth + k) * SLOT;
             if (a.row == 1 && r + SLOT <= rows) memcpy(slot, a.data + r, 4 * SLOT);
-            else for (long i = 0; i < ROWS; i++) slot[i] = r + i < rows ? a.data[(r + i) * a.row] : 0;
+            else
+                for (long i = 0; i < ROWS; i++)
+                    slot[i] = r + i < rows ? a.data[(r + i) * a.row] : 0;
         }
     }
 }
@@ -84,7 +88,8 @@ typedef struct {
     long start_row;
 } Target;
 
-static void strip_by_block(Target c, Strip a, const float *block, long rows, long columns, long depth) {
+static void strip_by_block(Target c, Strip a, const float *block, long rows, long columns,
+                           long depth) {
     for (long n = 0; n < columns; n += PANEL, block += PANEL * depth) {
         const char *ahead = (const char *)(a.data + (ROWS + n / PANEL % ROWS) * a.row);
         float edge[ROWS * PANEL], *to = c.data + n;
@@ -96,14 +101,17 @@ static void strip_by_block(Target c, Strip a, const float *block, long rows, lon
             for (long r = 0; r < rows; r++) memcpy(edge + r * PANEL, start + r * start_row, bytes);
             start = to = edge, start_row = to_row = PANEL;
         }
-        if (a.step == 1) patch(to, to_row, start, start_row, (Strip){a.data, a.row, 1}, block, depth, ahead);
+        if (a.step == 1)
+            patch(to, to_row, start, start_row, (Strip){a.data, a.row, 1}, block, depth, ahead);
         else patch(to, to_row, start, start_row, (Strip){a.data, 1, SLOT}, block, depth, ahead);
-        for (long r = 0; is_edge && r < rows; r++) memcpy(c.data + r * c.row + n, edge + r * PANEL, bytes);
+        for (long r = 0; is_edge && r < rows; r++)
+            memcpy(c.data + r * c.row + n, edge + r * PANEL, bytes);
     }
 }
 
 // out = start + left @ right. Each has a dense axis, which for `start` and `out` is the last.
-void multiply_matrices(const Array *left, const Array *right, const Array *start, const Array *out) {
+void multiply_matrices(const Array *left, const Array *right, const Array *start,
+                       const Array *out) {
     static const float nothing[COLUMNS];
     long m = out->size[0], n = out->size[1], k = left->size[1], threads = omp_get_max_threads();
     long width = round_up(divide_up(n, divide_up(n, COLUMNS)), PANEL), across = divide_up(n, width);
@@ -123,7 +131,8 @@ void multiply_matrices(const Array *left, const Array *right, const Array *start
                 copy_block(block, (float *)at2(right, from, first), right->stride[0] / 4,
                            right->stride[1] / 4, depth, columns);
                 for (long i = top; i < bottom; i += ROWS) {
-                    Strip a = {(float *)at2(left, i, from), left->stride[0] / 4, left->stride[1] / 4};
+                    Strip a = {(float *)at2(left, i, from), left->stride[0] / 4,
+                               left->stride[1] / 4};
                     long place = a.step == 1 ? 0 : (i - top) % BAND, rows = least(ROWS, bottom - i);
                     if (a.step != 1 || rows < ROWS) {
                         if (!place) copy_band(band, a, least(BAND, bottom - i), depth);
@@ -131,7 +140,10 @@ void multiply_matrices(const Array *left, const Array *right, const Array *start
                     }
                     const Array *before = from ? out : start;
                     Target c = {(float *)at2(out, i, first), out->stride[0] / 4, nothing, 0};
-                    if (before) c.start = (float *)at2(before, i, first), c.start_row = before->stride[0] / 4;
+                    if (before) {
+                        c.start = (float *)at2(before, i, first);
+                        c.start_row = before->stride[0] / 4;
+                    }
                     strip_by_block(c, a, block, rows, columns, depth);
                 }
             }

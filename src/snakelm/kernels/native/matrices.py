@@ -39,7 +39,11 @@ def multiply(left: Tensor, right: Tensor, start: Tensor | None, out: Tensor | No
     shape = len(left), right.size(1)
     out = left.new_empty(shape) if out is None else out
     start = None if start is None else start.to(out.dtype).expand(shape)
-    if left.size(1) != len(right) or (out.shape, out.dtype, out.stride(1)) != (shape, left.dtype, 1):
+    if left.size(1) != len(right) or (out.shape, out.dtype, out.stride(1)) != (
+        shape,
+        left.dtype,
+        1,
+    ):
         raise ValueError(f"{left.shape} times {right.shape} does not fill the rows of {out.shape}")
     left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
     start = start if start is None or start.stride(1) == 1 else start.contiguous()

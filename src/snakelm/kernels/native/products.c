@@ -20,7 +20,8 @@ INLINE float scale_of(const Product *p, Type type, long row, long group) {
 }
 
 // Asks for the same place in each stream's next row, once for each line of the cache.
-INLINE void read_ahead(const Product *p, Type type, const char *row, long gap, long i, int streams) {
+INLINE void read_ahead(const Product *p, Type type, const char *row, long gap, long i,
+                       int streams) {
     if (bytes_of(type, i) % 64) return;
     UNROLLED for (int s = 0; s < streams; s++)
         __builtin_prefetch(row + s * gap + bytes_of(type, i + p->width), 0, 2);
@@ -74,7 +75,8 @@ INLINE void by_lanes(const Product *p, Type type, Tile tile) {
                 store(w[s], 0, load(type, row + s * gap, i) * scale);
             }
             for (int column = 0; column < LANES; column++, x += LANES) {
-                UNROLLED for (int s = 0; s < STREAMS; s++) sums[s] += w[s][column] * load(FP32, x, 0);
+                UNROLLED for (int s = 0; s < STREAMS; s++)
+                    sums[s] += w[s][column] * load(FP32, x, 0);
             }
         }
     }
@@ -89,7 +91,8 @@ INLINE void share_of_rows(const Product *p, Type type) {
 #pragma omp for schedule(static) nowait
     for (long n = 0; n < gap + spare; n++) {
         Tile tile = n < gap ? (Tile){n, gap, 0} : (Tile){n + gap * (streams - 1), 0, 0};
-        for (; tokens > MOST_PAIRED && tile.first < tokens; tile.first += LANES) by_lanes(p, type, tile);
+        for (; tokens > MOST_PAIRED && tile.first < tokens; tile.first += LANES)
+            by_lanes(p, type, tile);
         for (; tile.first + PAIR <= tokens; tile.first += PAIR) by_dots(p, type, tile, PAIR);
         if (tile.first < tokens) by_dots(p, type, tile, 1);
     }
@@ -137,8 +140,10 @@ void round_rows(const Array *table, const Array *values, const Array *scales) {
         float scale = largest_of(most) / 127 + sum_of(not_finite);
         *(float *)at(scales, row) = scale;
         for (long i = 0; i < width; i += LANES) {
-            Ints rounded = (Ints)INTRINSIC(cvtps_epi32)(load(table->type, at(table, row), i) / scale);
-            UNROLLED for (int lane = 0; lane < LANES; lane++) at(values, row)[i + lane] = rounded[lane];
+            Ints rounded =
+                (Ints)INTRINSIC(cvtps_epi32)(load(table->type, at(table, row), i) / scale);
+            UNROLLED for (int lane = 0; lane < LANES; lane++)
+                at(values, row)[i + lane] = rounded[lane];
         }
     }
 }

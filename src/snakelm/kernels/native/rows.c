@@ -34,7 +34,8 @@ void normalise(const Array *in, const Array *gain, const Array *bias, float epsi
     long n = in->size[1];
     for (long row = 0; row < in->size[0]; row++) {
         Floats sums = all(0), squares = all(0);
-        for (long i = 0; bias && i < n; i += LANES) sums += load_within(in->type, at(in, row), i, n);
+        for (long i = 0; bias && i < n; i += LANES)
+            sums += load_within(in->type, at(in, row), i, n);
         float mean = sum_of(sums) / n;
         for (long i = 0; i < n; i += LANES) {
             Floats x = load_within(in->type, at(in, row), i, n) - mean;

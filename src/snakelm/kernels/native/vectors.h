@@ -115,11 +115,15 @@ INLINE Floats load(Type type, const void *row, long first) {
 }
 
 #if LANES == 16
-INLINE Floats load_some(const float *from, int n) { return _mm512_maskz_loadu_ps((1 << n) - 1, from); }
+INLINE Floats load_some(const float *from, int n) {
+    return _mm512_maskz_loadu_ps((1 << n) - 1, from);
+}
 INLINE void store_some(float *to, int n, Floats x) { _mm512_mask_storeu_ps(to, (1 << n) - 1, x); }
 #else
 INLINE __m256i first_lanes(int n) { return (__m256i)(counting_from(0) < n); }
-INLINE Floats load_some(const float *from, int n) { return _mm256_maskload_ps(from, first_lanes(n)); }
+INLINE Floats load_some(const float *from, int n) {
+    return _mm256_maskload_ps(from, first_lanes(n));
+}
 INLINE void store_some(float *to, int n, Floats x) { _mm256_maskstore_ps(to, first_lanes(n), x); }
 #endif
 
@@ -186,5 +190,6 @@ static inline void widen(float *wide, Type type, const void *row, long length) {
 }
 
 static inline void narrow(Type type, void *row, const float *wide, long length) {
-    for (long i = 0; i < length; i += LANES) store_within(type, row, i, length, load(FP32, wide, i));
+    for (long i = 0; i < length; i += LANES)
+        store_within(type, row, i, length, load(FP32, wide, i));
 }

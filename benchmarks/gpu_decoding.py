@@ -1,0 +1,119 @@
+"""Decoding at batch 1 on one accelerator: recorded steps against eager ones, and the bandwidth.
+
+python benchmarks/gpu_decoding.py [--device cuda] [--rounds 3] [--small]
+"""
+
+import gc
+import sys
+from collections.abc import Iterator
+
+import harness
+import torch
+from forcing import forced_logits
+from gpu_training import MODELS
+from harness import Result, judged
+from training import SMALL, SMALL_T5
+
+from snakelm.config import InferenceConfig, ModelConfig
+from snakelm.infer.bandwidth import find_bandwidth
+from snakelm.infer.decoding import Decoder, Timing
+from snakelm.infer.graph import WINDOW
+from snakelm.infer.loading import Quantization, choose_dtype, load_model
+from snakelm.infer.rules import Rules
+from snakelm.models import architecture_of
+from snakelm.models.architecture import Box
+from snakelm.parallel.device import device_name
+from snakelm.perf.ceilings import measure_bandwidth
+from snakelm.perf.gemm_shapes import Workload
+
+LARGE = "gpt2, 7B"
+SHAPES = {name: sizes | {"family": name} for name, sizes in MODELS.items()}
+SHAPES[LARGE] = SHAPES["gpt2"] | {"layers": 32, "hidden_size": 4096, "heads": 32}
+ROWS = [*((name, None) for name in SHAPES), (LARGE, "int8"), (LARGE, "int4")]
+BANDWIDTH_GOAL = 0.65  # of the large model, recorded, in 16 bits
+MOST_DIFFERENCE = 0.05  # between the logits of recorded and eager steps, relative
+
+
+class DrawnOnDevice:
+    """Random weights. A host would take minutes to draw billions."""
+
+    def __init__(self, config: ModelConfig, device: torch.device) -> None:
+        self.architecture, self._stream = architecture_of(config), torch.Generator(device)
+
+    def read(self, name: str, box: Box) -> torch.Tensor:
+        weight, stream = self.architecture.weights[name], self._stream
+        noise = torch.randn([len(axis) for axis in box], generator=stream, device=stream.device)
+        return noise.mul_(weight.std).add_(weight.mean)
+
+
+def turn(decoder: Decoder, prompt: list[int]) -> harness.Figures:
+    decoder.timing = timing = Timing()
+    decoder.complete([prompt])
+    return {
+        "tokens_per_second": timing.tokens / timing.decode_seconds,
+        "bytes_per_second": (timing.weight_bytes + timing.cache_bytes) / timing.decode_seconds,
+    }
+
+
+def measure(
+    weights: DrawnOnDevice, quantize: Quantization | None, device: torch.device, rounds: int
+) -> dict[bool, Result]:
+    """By whether steps are recorded. It exits if their logits differ."""
+    length = min(128, weights.architecture.config.seq_length // 3)
+    new_tokens = length // 4 if quantize and length > 32 else length
+    prompting = weights.architecture.prompting(None)
+    prompting.end_ids.clear()
+    prompt, dtype = prompting.prepare(range(2, 2 + length)), choose_dtype("auto", device)
+    model = load_model(weights, Workload.of([prompt], new_tokens), device, dtype, quantize=quantize)
+    decoders = {
+        graph: Decoder(
+            model,
+            InferenceConfig(greedy=True, max_new_tokens=new_tokens, graph=graph),
+            Rules(prompting),
+        )
+        for graph in (True, False)
+    }
+    if not decoders[True].is_recorded:
+        sys.exit(f"{device_name(device)} failed the trial of a recorded step")
+    recorded, eager = (
+        forced_logits(model, [prompting.prefix(prompt)], 4, graph, WINDOW) for graph in decoders
+    )
+    if not (difference := (recorded - eager).norm() / eager.norm()) <= MOST_DIFFERENCE:
+        sys.exit(f"recorded steps are wrong: their logits are off by {difference:.1%}")
+    results = {graph: Result(quantize or dtype) for graph in decoders}
+    for _ in range(rounds):
+        for graph, decoder in decoders.items():
+            results[graph].rounds.append(turn(decoder, prompt))
+    return results
+
+
+def rows(device: torch.device, bandwidth: float, rounds: int, small: bool) -> Iterator[list[str]]:
+    for name, quantize in ROWS:
+        gc.collect()
+        torch.cuda.empty_cache()
+        sizes = SHAPES[name] | (SMALL | (SMALL_T5 if name == "t5" else {}) if small else {})
+        results = measure(DrawnOnDevice(ModelConfig(**sizes), device), quantize, device, rounds)
+        recorded, eager = (results[graph].median("tokens_per_second") for graph in (True, False))
+        goal = BANDWIDTH_GOAL if (name, quantize) == (LARGE, None) else None
+        yield [
+            name,
+            results[True].answer,
+            *(results[graph].spread("tokens_per_second", ",.1f") for graph in (True, False)),
+            f"{recorded / eager:.2f}",
+            judged(results[True].median("bytes_per_second") / bandwidth, goal, form=".0%"),
+        ]
+
+
+def main() -> None:
+    options = harness.accelerator_parser(__doc__).parse_args()
+    device = harness.print_device(options)
+    known = find_bandwidth(device_name(device), 1, None)
+    bandwidth = known.bytes_per_second if known else measure_bandwidth(device)
+    basis = known.basis if known else f"{bandwidth / 1e9:,.1f} GB/s (measured)"
+    print(f"The weights are random. The memory's bandwidth is {basis}.\n")
+    header = ["Model", "Weights", "Recorded, tokens/s", "Eager", "Ratio", "Of the bandwidth"]
+    harness.print_table(header, rows(device, bandwidth, options.rounds, options.small))
+
+
+if __name__ == "__main__":
+    main()
