@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from unittest.mock import patch
 
@@ -8,10 +9,13 @@ from infer.tiny_model import CONFIG, GLM, RandomWeights, t5_config
 
 from benchmarks.forcing import forced_logits
 from snakelm.config import InferenceConfig
-from snakelm.infer import decoding
+from snakelm.infer import decoding, loading
 from snakelm.infer.decoding import Decoder
 from snakelm.infer.loading import load_model
 from snakelm.infer.rules import Rules
+from snakelm.kernels.linear import available_methods
+from snakelm.kernels.quantized import BITS
+from snakelm.parallel.device import DTYPES
 from snakelm.perf.gemm_shapes import Workload
 
 CONFIGS = (CONFIG, GLM, t5_config())
@@ -21,6 +25,10 @@ WAYS = ({"greedy": True}, {"temperature": 1.5, "top_p": 0.9}, {"beams": 3})
 
 def load(weights, dtype, quantize=None, device=DEVICE):
     return load_model(weights, Workload.of(PROMPTS, 8), device, dtype, quantize=quantize)
+
+
+def prefer(name, product, workload, timings, available):
+    return name if name in available else next(iter(available))
 
 
 def decoder_of(model, weights, **settings):
@@ -43,6 +51,20 @@ class Decoding(Case):
                     eager, _ = decoder_of(model, weights, graph=False, **way)
                     assert recorded.is_recorded and not eager.is_recorded
                     assert recorded.complete(prompts) == eager.complete(prompts)
+
+    def test_steps_are_recorded_with_whichever_method_a_profile_picks(self):
+        weights = RandomWeights(CONFIG)
+        for dtype, quantize in product(("fp32", "bf16"), (None, "int8", "int4")):
+            for name in available_methods(DEVICE, DTYPES[dtype], BITS.get(quantize)):
+                with (
+                    self.subTest(name, dtype=dtype),
+                    patch.object(loading, "choose_method", partial(prefer, name)),
+                ):
+                    model = load(weights, dtype, quantize)
+                    assert name in model.gemm_methods.values()
+                    recorded, eager = (logits_of(model, weights, way) for way in (True, False))
+                    bound = {"fp32": 1e-4, "bf16": 0.05}[dtype]
+                    assert (recorded - eager).norm() <= bound * eager.norm()
 
     def test_recorded_steps_of_each_precision_give_logits_near_a_cpus(self):
         kinds = [("fp32", None), ("bf16", None), ("fp16", None), ("fp16", "int8"), ("fp32", "int4")]

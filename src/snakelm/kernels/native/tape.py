@@ -67,7 +67,8 @@ def _is_new(result: Any, args: Sequence[Any]) -> bool:
     """Whether it has tensors that are no views of the arguments."""
     if not (made := [tensor for tensor in _tensors(result) if tensor.numel()]):
         return False
-    given = {tensor.untyped_storage().data_ptr() for tensor in _tensors(args)}
+    dense = [tensor for tensor in _tensors(args) if not tensor.is_mkldnn]  # it hides its storage
+    given = {tensor.untyped_storage().data_ptr() for tensor in dense}
     return any(tensor.untyped_storage().data_ptr() not in given for tensor in made)
 
 
