@@ -1,6 +1,6 @@
 """Two ranks of one thread against one such rank, under each kind of parallelism.
 
-python benchmarks/scaling.py [--length 1024] [--batch 8] [--micro-batch 1] [--rounds 3] [--small]
+python benchmarks/scaling.py [--length 1024] [--batch 16] [--micro-batch 1] [--rounds 3] [--small]
 """
 
 import os
@@ -33,7 +33,7 @@ def turns_apart(run: RunConfig) -> Turns:
 def main() -> None:
     parser = harness.common_parser(__doc__)
     parser.add_argument("--length", type=int, default=1024)
-    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--micro-batch", type=int, default=1)
     options = parser.parse_args()
     harness.print_machine(options)

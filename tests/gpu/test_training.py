@@ -61,6 +61,22 @@ def never_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
+def graphs_compiled(family, attention, layers, steps):
+    graphs = []
+    torch.compiler.reset()
+    model = {"family": family, "layers": layers, "hidden_size": 64, "seq_length": 32}
+    with (
+        torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph),
+        torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
+        trainer_of(model, precision="fp16", attention=attention, compile=True) as (trainer, _),
+    ):
+        read = partial(random_examples, trainer.model.architecture)
+        for step in range(steps):
+            trainer.step(trainer.batches(read, 4 * step))
+    torch.compiler.reset()
+    return len(graphs)
+
+
 class Steps(Case):
     def test_the_host_never_waits_inside_a_step(self):
         for family, attention in product(FAMILIES, ("auto", "plain")):
@@ -120,6 +136,22 @@ class Runs(Case):
                 np.testing.assert_allclose(
                     curve(compiled), curve(eager), rtol=BOUNDS[tags["precision"]]
                 )
+
+    def test_compiled_dropout_repeats_its_masks_when_resumed_or_recomputed(self):
+        if KIND == "cuda" and not can_gain_by_compiling(DEVICE):
+            self.skipTest("this device has no Triton")
+        train = partial(self.train, family="gpt2", dropout=0.1, precision="fp32", compile=True)
+        unbroken = train("unbroken")
+        with faults.planted(faults.ask_to_stop, [3]):
+            assert len(curve(train("resumed"))) == 3
+        assert_equivalent(train("resumed", recompute=True), unbroken)
+
+    def test_neither_more_layers_nor_more_steps_compile_anything_again(self):
+        """PyTorch would go back to eager code after eight times, without failing."""
+        for family, attention in product(FAMILIES, ("auto", "plain")):
+            with self.subTest(family=family, attention=attention):
+                count = partial(graphs_compiled, family, attention)
+                assert 0 < count(layers=2, steps=1) == count(layers=5, steps=3)
 
     def test_the_planner_has_the_allocators_peak_within_a_tenth(self):
         hidden, length = (1024, 2048) if KIND == "cuda" else (128, 256)

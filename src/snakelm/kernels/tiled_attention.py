@@ -22,8 +22,14 @@ def tiled_attention(
     dropout: float = 0.0,
     headroom: int = 1,  # how many times larger than fp16 can hold the scores may be
 ) -> Tensor:
-    headroom = headroom if query.dtype == torch.float16 else 1
-    return _Tiled.apply(query, key, value, pattern.by_offset, pattern, scale, dropout, headroom)
+    apply = _apply_uncompiled if torch.compiler.is_compiling() else _Tiled.apply
+    return apply(query, key, value, pattern.by_offset, pattern, scale, dropout, headroom)
+
+
+@torch._disable_dynamo  # its first call imports the compiler, which is slow
+def _apply_uncompiled(*arguments: Any) -> Tensor:
+    """The compiler would unroll the tiles, and go through them again for each context."""
+    return _Tiled.apply(*arguments)
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -45,6 +51,7 @@ class _Tiled(torch.autograd.Function):
         dropout: float,
         headroom: int,
     ) -> Tensor:
+        headroom = int(headroom) if query.dtype == torch.float16 else 1
         ctx.settings = pattern._replace(by_offset=None), scale, dropout, headroom
         ctx.generator = default_generator(query.device).clone_state() if dropout else None
         # Scaled first, to stay in range. Dense, so that no product has to copy its part of them.

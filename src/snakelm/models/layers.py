@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal, Protocol, SupportsInt
 
 import torch
 import torch.nn.functional as F
@@ -67,6 +67,7 @@ class Dropout(nn.Module):
         self.probability = probability
         self.place = place
         self.per_head = per_head
+        self.seeds_itself = True  # if not, its block was seeded, and it draws what comes next
 
     def forward(self, x: Tensor, seed: int | None) -> Tensor:
         probability = self.prepare(x.device, seed)
@@ -76,12 +77,13 @@ class Dropout(nn.Module):
         """Seed the device for this mask and return its probability. No seed means no dropout."""
         if not self.probability or seed is None:
             return 0.0
-        self.reseed(device, seed)
+        if self.seeds_itself:
+            self.reseed(device, seed)
         return self.probability
 
     @torch._disable_dynamo  # `torch.compiler.disable`, without its slow import
-    def reseed(self, device: torch.device, seed: int) -> None:
-        default_generator(device).manual_seed(seed ^ zlib.crc32(self.place.encode()))
+    def reseed(self, device: torch.device, seed: SupportsInt) -> None:
+        default_generator(device).manual_seed(int(seed) ^ zlib.crc32(self.place.encode()))
 
 
 class Cache(Protocol):

@@ -1,13 +1,16 @@
 """Compiling a stage's blocks and its loss, on a device where a trial of the compiler passes."""
 
 import importlib.util
+import inspect
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from snakelm.models.layers import Stage
+from snakelm.models.layers import Dropout, Stage
 from snakelm.parallel.device import device_name
 from snakelm.perf.devices import find_device
 
@@ -40,12 +43,34 @@ def _trial(x: Tensor) -> Tensor:
     return F.gelu(F.layer_norm(x, x.shape[1:])) + x.softmax(1)
 
 
-def compile_stage(stage: Stage) -> None:
+def compile_stage(stage: Stage, is_split: bool) -> None:
     """A block at a time: all share one compilation, and FSDP2's hooks stay outside it.
 
-    Dropout's seeding and tensor parallelism's layers run as they are, between compiled parts.
+    Layers that tensor parallelism has split run as they are, between compiled parts.
     """
     for block in stage.blocks.values():
-        block.forward = torch.compile(block.forward, dynamic=False)
+        block.forward = _compiled_forward(block, is_split)
     if stage.is_last:
         stage.output.compiles_loss = True
+
+
+def _compiled_forward(block: nn.Module, is_split: bool) -> Callable[..., Tensor]:
+    """Seeding cuts compiled code in two, so a whole block is seeded once, beforehand.
+
+    In a split one each dropout still seeds itself, since ranks share some masks and not others.
+    """
+    compiled = torch.compile(block.forward, dynamic=False)
+    seed_at = list(inspect.signature(block.forward).parameters).index("seed")
+    dropouts = [each for each in block.modules() if isinstance(each, Dropout) and each.probability]
+    for dropout in dropouts:
+        dropout.seeds_itself = is_split
+
+    def forward(*arguments: Any) -> Tensor:
+        given = list(arguments)
+        if (seed := given[seed_at]) is not None:
+            given[seed_at] = torch.tensor(seed)  # each new integer would be compiled for anew
+            if dropouts and not is_split:
+                dropouts[0].reseed(given[0].device, seed)
+        return compiled(*given)
+
+    return forward

@@ -70,7 +70,7 @@ class ShardedModel:
             stage = architecture.build(layers[index], attention)
             apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence, mesh.clock)
             if compiled:
-                compile_stage(stage)
+                compile_stage(stage, layout.tensor > 1)
             if run.train.recompute:
                 _recompute_blocks(stage)
             if layout.data > 1 or dtype != torch.float32:  # FSDP2 also keeps the master weights

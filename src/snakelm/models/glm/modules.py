@@ -1,8 +1,9 @@
 """GLM: rotary positions, DeepNorm, GeGLU, and a context that sees itself in both directions."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -38,6 +39,9 @@ class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int, attend: Attention) -> None:
         super().__init__()
         self.layer, self.head_size, self.attend = layer, config.head_size, attend
+        # GLM-130B's scores outgrow fp16, the more so the deeper. A Python int would make each
+        # layer a case of its own for the compiler.
+        self.headroom = cast(int, np.int64(layer + 1))
         self.qkv = Linear(config.hidden_size, 3 * config.hidden_size)
         self.out = Linear(config.hidden_size, config.hidden_size)
         self.dropout = Dropout(config.dropout_at("attention"), f"scores {layer}", per_head=True)
@@ -46,12 +50,11 @@ class SelfAttention(nn.Module):
         qkv = self.qkv(x).unflatten(-1, (-1, 3, self.head_size))  # [batch, length, heads, 3, size]
         query, key, value = qkv.transpose(1, 2).unbind(3)
         query, key = places.rotate(query), places.rotate(key)
-        headroom = self.layer + 1  # GLM-130B's scores outgrow fp16, the more so the deeper
         if cache is None:
             dropout = self.dropout.prepare(x.device, seed)
-            heads = self.attend(query, key, value, dropout, places.context, headroom)
+            heads = self.attend(query, key, value, dropout, places.context, self.headroom)
         else:
-            heads = cache.attend(self.layer, query, key, value, headroom)
+            heads = cache.attend(self.layer, query, key, value, int(self.headroom))
         return self.out(heads.transpose(1, 2).flatten(2))
 
 
