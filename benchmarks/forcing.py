@@ -7,10 +7,12 @@ import torch
 from snakelm.infer.cache import KVCache, SourceCache
 from snakelm.infer.forward import feeder, prefill
 from snakelm.infer.loading import LoadedModel
+from snakelm.kernels.attention import changing_lengths
 from snakelm.models.prompting import Prefix
 
 
 @torch.inference_mode()
+@changing_lengths()
 def forced_logits(
     model: LoadedModel, prefixes: Sequence[Prefix], steps: int, recorded: bool, window: int
 ) -> torch.Tensor:

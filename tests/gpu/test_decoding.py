@@ -52,6 +52,17 @@ class Decoding(Case):
                     assert recorded.is_recorded and not eager.is_recorded
                     assert recorded.complete(prompts) == eager.complete(prompts)
 
+    def test_a_single_prompt_loses_no_precision_to_the_mask_that_recording_needs(self):
+        weights = RandomWeights(CONFIG)
+        for name, tensor in weights.tensors.items():
+            tensor.mul_(4 if ".qkv." in name else 1)  # large scores, as in trained models
+        errors, on_cpu = {}, load(weights, "fp32", device=torch.device("cpu"))
+        expected = logits_of(on_cpu, weights, False, PROMPTS[:1])
+        for recorded in (True, False):
+            logits = logits_of(load(weights, "bf16"), weights, recorded, PROMPTS[:1])
+            errors[recorded] = (logits - expected).norm()
+        assert errors[True] <= 1.5 * errors[False]
+
     def test_steps_are_recorded_with_whichever_method_a_profile_picks(self):
         weights = RandomWeights(CONFIG)
         for dtype, quantize in product(("fp32", "bf16"), (None, "int8", "int4")):
@@ -78,7 +89,7 @@ class Decoding(Case):
                 assert (ours - expected).norm() <= bound * expected.norm()
 
 
-def logits_of(model, weights, recorded):
+def logits_of(model, weights, recorded, prompts=PROMPTS):
     prompting = weights.architecture.prompting(None)
-    prefixes = [prompting.prefix(prompting.prepare(prompt)) for prompt in PROMPTS]
+    prefixes = [prompting.prefix(prompting.prepare(prompt)) for prompt in prompts]
     return forced_logits(model, prefixes, 20, recorded, window=16).cpu()

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.tensor_memory import peak_tensor_bytes, random_examples
 from snakelm.checkpoint.manifest import TrainingState
 from snakelm.config import parse_run
-from snakelm.parallel.compiling import can_gain_by_compiling
+from snakelm.parallel.compiling import can_gain_by_compiling, compiler_fault
 from snakelm.parallel.mesh import open_mesh
 from snakelm.perf.sizing import architecture_of_run
 from snakelm.plan.memory import training_memory
@@ -90,6 +90,13 @@ class Steps(Case):
                     totals = trainer.enqueue(batches())
                 self.assertAlmostEqual(totals[0].item(), expected, delta=0.1)
 
+    def test_glms_contexts_are_not_among_what_fsdp_moves_to_the_device(self):
+        with trainer_of({"family": "glm", "hidden_size": 64, "seq_length": 32}) as (_, batches):
+            keywords = batches()[0].keywords(1.0)
+        _, (moved,) = torch.distributed.utils._to_kwargs((), keywords, torch.device("meta"), False)
+        assert moved["positions"].is_meta
+        assert not torch.as_tensor(moved["context"]).is_meta
+
     def test_prefetching_changes_no_sample(self):
         with patch.object(loop, "PREFETCHING_DEVICES", ()):
             expected = self.train("waiting", "t5", steps=12)
@@ -100,6 +107,12 @@ class Steps(Case):
 
 class Runs(Case):
     is_slow = True
+
+    def needs_a_compiler(self):
+        if KIND == "cuda" and not can_gain_by_compiling(DEVICE):
+            self.skipTest("this device has no Triton")
+        if KIND == "cuda" and (fault := compiler_fault(DEVICE, torch.float32)):
+            self.skipTest(f"training would not compile here either: {fault}")
 
     def test_each_precision_follows_the_losses_of_a_cpu(self):
         for family in FAMILIES:
@@ -125,8 +138,7 @@ class Runs(Case):
                 assert_equivalent(resumed, unbroken)
 
     def test_compiled_blocks_and_loss_follow_the_eager_ones(self):
-        if KIND == "cuda" and not can_gain_by_compiling(DEVICE):
-            self.skipTest("this device has no Triton")
+        self.needs_a_compiler()
         for family in FAMILIES if KIND == "cuda" else FAMILIES[:1]:  # a CPU compiles slowly
             with self.subTest(family):
                 eager = self.train(family, family)
@@ -138,8 +150,7 @@ class Runs(Case):
                 )
 
     def test_compiled_dropout_repeats_its_masks_when_resumed_or_recomputed(self):
-        if KIND == "cuda" and not can_gain_by_compiling(DEVICE):
-            self.skipTest("this device has no Triton")
+        self.needs_a_compiler()
         train = partial(self.train, family="gpt2", dropout=0.1, precision="fp32", compile=True)
         unbroken = train("unbroken")
         with faults.planted(faults.ask_to_stop, [3]):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snakelm.kernels.attention import ATTENTION, AttentionKind, attention_weights
+from snakelm.kernels.attention import ATTENTION, AttentionKind, attention_weights, takes_masks
 from snakelm.kernels.native import attention as native
 from snakelm.models.layers import KeysAndValues
 from snakelm.models.prompting import Prefix
@@ -95,8 +95,9 @@ class KVCache:
         (keys, values), unseen = self.extend(layer, key, value), self.unseen
         if is_prefix:
             return ATTENTION[self._attention](query, key, value, 0.0, self._context, headroom)
-        # On an accelerator a mask needs another fused kernel than the one that the probe tried.
-        if self._attention == "fused" and (unseen is None or query.is_cpu):
+        if self._attention == "fused" and (
+            unseen is None or takes_masks(query.device, query.dtype, query.size(3))
+        ):
             seen = None if unseen is None else ~unseen
             return F.scaled_dot_product_attention(query, keys, values, seen)
         return attention_weights(query, keys, unseen, headroom) @ values

@@ -18,6 +18,7 @@ from snakelm.infer.sampling import Sampling
 from snakelm.infer.screening import make_screen, screening
 from snakelm.infer.search import Step
 from snakelm.kernels import MOST_SCREENED_ROWS
+from snakelm.kernels.attention import changing_lengths
 from snakelm.models.prompting import Prefix
 
 # Called after each token with every prompt's completion so far, and whether that is finished.
@@ -48,6 +49,7 @@ class Decoder:
         self.screen = make_screen(model, settings, rules)
 
     @torch.inference_mode()
+    @changing_lengths()
     def complete(
         self, prompts: Sequence[list[int]], watch: Watcher | None = None
     ) -> list[list[int]]:

@@ -17,9 +17,7 @@ def make_screen(model: LoadedModel, settings: InferenceConfig, rules: Rules) -> 
     if depends_on_text or not (takes_the_best and model.stage.is_last):
         return None
     layer = model.stage.output
-    if model.gemm_methods["logits"] != "native" or not products.suits(
-        layer.weight[0], layer.weight
-    ):
+    if not products.suits(layer.weight[0], layer.weight):
         return None
     unwanted = (*rules.never, *range(layer.size, layer.rows.stop))
     return Screen(layer.weight, [row - layer.rows.start for row in unwanted if row in layer.rows])

@@ -1,7 +1,9 @@
 """Attention as the models call it: by a fused kernel, or in tiles on a device without one."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Literal, Protocol
 
 import torch
@@ -9,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from snakelm.kernels import QUERY_TILE as QUERY_TILE
 from snakelm.kernels.native import attention as native
 from snakelm.kernels.pattern import Pattern
 from snakelm.kernels.tiled_attention import tiled_attention
@@ -146,6 +149,30 @@ def probe_attention(
             return "plain"
         agrees = torch.allclose(output, plain_attention(query, key, value, 0.0, context), atol=0.05)
     return "fused" if agrees else "plain"
+
+
+@cache
+def takes_masks(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether PyTorch's attention does, in decoding. That is another kernel than without a mask."""
+    noise = torch.randn(3, 1, 2, 19, head_size, generator=torch.Generator().manual_seed(0))
+    query, key, value = noise.to(device, dtype)
+    query, unseen = query[:, :, :1], (torch.arange(19, device=device) > 9)[None, None, None]
+    try:
+        fused = F.scaled_dot_product_attention(query, key, value, ~unseen)
+    except (RuntimeError, ImportError, OSError):
+        return False
+    return torch.allclose(fused, attention_weights(query, key, unseen, 1) @ value, atol=0.05)
+
+
+@contextmanager
+def changing_lengths() -> Iterator[None]:
+    """Without cuDNN's attention, which takes long to make a plan for each new shape."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def _probe_biased(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> AttentionKind:

@@ -20,7 +20,7 @@ class MicroBatch:
     tokens: Tensor  # [samples, length]
     labels: Tensor
     seed: int | None = None  # of the dropout masks
-    extras: dict[str, Tensor] = field(default_factory=dict)  # what else the family's stages take
+    extras: dict[str, Any] = field(default_factory=dict)  # what else the family's stages take
 
     def keywords(self, loss_scale: float) -> dict[str, Any]:
         return {"labels": self.labels, "seed": self.seed, "loss_scale": loss_scale, **self.extras}

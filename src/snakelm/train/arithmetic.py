@@ -9,7 +9,7 @@ from snakelm.config import Precision, RunConfig
 from snakelm.console import warn
 from snakelm.errors import UserError
 from snakelm.kernels.attention import AttentionKind, probe_attention
-from snakelm.launch.ranks import current_rank, host_name
+from snakelm.launch.ranks import host_name
 from snakelm.models import family_of
 from snakelm.parallel.compiling import can_gain_by_compiling, compiler_fault
 from snakelm.parallel.device import DTYPES, device_name
@@ -55,8 +55,8 @@ def choose_compiling(wanted: bool | None, mesh: Mesh, dtype: torch.dtype) -> boo
     fault = compiler_fault(mesh.device, dtype) if is_worth_a_trial else None
     if fault and wanted:
         raise UserError(f"train.compile is true, but {fault}. Leave the key out.")
-    if fault and current_rank().local_index == 0:
-        warn(f"nothing is compiled, since on {host_name()} {fault}")
+    if fault:
+        warn(f"nothing is compiled, since for rank {mesh.rank} on {host_name()} {fault}")
     return not mesh.sum([bool(fault) or not is_worth_a_trial])[0]
 
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,13 +71,15 @@ class Trainer:
             batches.append(MicroBatch(parts.pop("tokens"), parts.pop("labels"), seed, parts))
         return batches
 
-    def _sent(self, values: np.ndarray) -> torch.Tensor:
-        """A number for each sample stays on the host, where it decides what work is skipped."""
+    def _sent(self, values: np.ndarray) -> Any:
+        """A number for each sample stays on the host, where it decides what work is skipped.
+
+        It stays an array too, since FSDP2 moves every tensor that a stage is given to the device.
+        """
+        if values.ndim == 1:
+            return values
         tensor, device = torch.from_numpy(values), self.mesh.device
-        if device.type == "cpu":
-            return tensor
-        pinned = tensor.pin_memory()
-        return pinned if values.ndim == 1 else pinned.to(device, non_blocking=True)
+        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
     def step(self, batches: Sequence[MicroBatch]) -> StepResult:
         """All ranks get the same result, so all skip an overflow together."""

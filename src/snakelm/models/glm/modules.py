@@ -106,7 +106,7 @@ class GLM(Stage):
         x: Tensor,
         *,
         positions: Tensor | None = None,  # [batch, length]. With a cache, these two are its own
-        context: Tensor | None = None,
+        context: Tensor | np.ndarray | None = None,
         labels: Tensor | None = None,
         loss_scale: float = 1.0,
         seed: int | None = None,
@@ -114,6 +114,7 @@ class GLM(Stage):
     ) -> Tensor:
         positions = cache.positions if cache else positions
         assert positions is not None
+        context = None if context is None else torch.as_tensor(context)
         places = Places.of(positions, context, self.head_size)
         if self.is_first:
             x = self.dropout(self.tokens(x), seed)
