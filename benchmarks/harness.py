@@ -131,6 +131,7 @@ def _serve(start: Callable[[], Turns], pipes: Sequence[Connection]) -> None:
 
 
 def timed(work: Callable[[], object]) -> Turns:
+    work()  # a second warm-up: an optimiser's state comes late in the first, and the heap regrows
     while True:
         started = time.perf_counter()
         work()
