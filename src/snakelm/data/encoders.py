@@ -74,7 +74,7 @@ class FastEncoder:
     """Raises ValueError for a tokenizer that is not of GPT-2's kind."""
 
     name = "gigatoken"
-    batch_characters = 1 << 23
+    batch_characters = 1 << 24
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         description = orjson.loads(tokenizer.to_json())
