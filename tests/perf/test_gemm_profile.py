@@ -188,6 +188,18 @@ def test_the_profile_decides_what_runs(run, method):
     assert plain_calls[F.linear] - calls[F.linear] == (72 if method == "onednn" else 0)
 
 
+def test_a_profile_does_not_cost_greedy_decoding_its_screen(run, capsys):
+    write_profile("transposed", run)
+    settings = InferenceConfig(prompts=["one", "another"], max_new_tokens=6, greedy=True)
+    screened = generate(run, settings, device="cpu")
+    layers = dict.fromkeys(SHAPES_AT_TP_2, "transposed")
+    assert screened.gemm_methods == layers | {"logits": "native"}
+    assert "logits: screened" in capsys.readouterr().err
+    many = generate(run, settings.model_copy(update={"prompts": ["one"] * 5}), device="cpu")
+    assert many.gemm_methods == layers
+    assert many.samples[0] == screened.samples[0]
+
+
 def test_the_profile_decides_between_quantised_methods(run):
     looked_up, lookup_calls = generate_with("int8-lookup", run, quantize="int8")
     expanded, calls = generate_with("int8-expand", run, quantize="int8")

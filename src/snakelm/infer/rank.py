@@ -18,8 +18,10 @@ from snakelm.infer.loading import LoadedModel, choose_dtype, load_model
 from snakelm.infer.prompts import Prompt
 from snakelm.infer.request import Request
 from snakelm.infer.rules import Rules
+from snakelm.infer.screening import allows_screen
 from snakelm.infer.streaming import Streamer
-from snakelm.kernels.native.library import native_notice
+from snakelm.kernels import MOST_SCREENED_ROWS
+from snakelm.kernels.native.library import native_notice, why_unavailable
 from snakelm.models.prompting import Prompting
 from snakelm.parallel.device import device_name
 from snakelm.parallel.mesh import Mesh, open_mesh
@@ -83,12 +85,21 @@ def _load(
     checkpoint.check_weights(mesh.rank, settings.ranks)
     mesh.barrier()
     batch = [prompt.ids for prompt in request.prompts[: settings.batch_size]]
+    timings = _usable_timings(profile, mesh, dtype)
+    if (
+        allows_screen(settings, request.rules)
+        and len(batch) <= MOST_SCREENED_ROWS
+        and mesh.device.type == "cpu"
+        and not why_unavailable()
+    ):
+        # The screen beats every method that the profile timed, and needs the plain layout.
+        timings = [timing for timing in timings if timing.name != "logits"]
     model = load_model(
         checkpoint,
         Workload.of(batch, settings.max_new_tokens, settings.beams),
         mesh.device,
         dtype,
-        _usable_timings(profile, mesh, dtype),
+        timings,
         mesh.tensor,
         mesh.pipeline,
         quantize=settings.quantize,

@@ -10,11 +10,14 @@ from snakelm.kernels.native import products
 from snakelm.kernels.native.products import Screen
 
 
-def make_screen(model: LoadedModel, settings: InferenceConfig, rules: Rules) -> Screen | None:
-    """None unless the largest logit is sure to be chosen, or one that the screen knows about."""
+def allows_screen(settings: InferenceConfig, rules: Rules) -> bool:
+    """Whether the largest logit is sure to be chosen, or one that the screen knows about."""
     takes_the_best = settings.greedy and settings.beams == 1 and settings.repetition_penalty == 1
-    depends_on_text = any(len(phrase) > 1 for phrase in rules.bad_phrases)
-    if depends_on_text or not (takes_the_best and model.stage.is_last):
+    return takes_the_best and all(len(phrase) <= 1 for phrase in rules.bad_phrases)
+
+
+def make_screen(model: LoadedModel, settings: InferenceConfig, rules: Rules) -> Screen | None:
+    if not (allows_screen(settings, rules) and model.stage.is_last):
         return None
     layer = model.stage.output
     if not products.suits(layer.weight[0], layer.weight):
