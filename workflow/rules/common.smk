@@ -1,10 +1,14 @@
 import functools
+import gc
 import os
 import shlex
 import sys
 from pathlib import Path
 
 from snakemake.settings.types import DeploymentMethod
+
+# Snakemake's modules stay to the end. Collecting among them takes a sixth of a call that does nothing.
+gc.freeze()
 
 from snakelm.cluster.request import RESOURCES
 from snakelm.config.paths import TWIN, ResultsFolder
