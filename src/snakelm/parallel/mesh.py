@@ -20,6 +20,8 @@ from snakelm.parallel.rendezvous import open_store
 
 # Ranks may start minutes apart. Later, the trainer's watchdog should speak before the back end.
 _TIMEOUT_MARGIN = timedelta(minutes=5)
+# PyTorch 2.14 made this public, and warns of the old name.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
 class Mesh:
@@ -114,9 +116,9 @@ def open_mesh(
     try:
         mesh = Mesh(layout, claimed, store)
         for group in mesh.groups:  # a mesh's groups do not inherit the time-out
-            dist.distributed_c10d._set_pg_timeout(timeout, group)
+            _set_timeout(timeout, group)
         # In the group of all ranks, they also wait for one that is reading or writing.
-        dist.distributed_c10d._set_pg_timeout(timeout + timedelta(0, layout.io_timeout_seconds))
+        _set_timeout(timeout + timedelta(0, layout.io_timeout_seconds))
         yield mesh
         mesh.barrier()
     except BaseException:
