@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--to", nargs="+", default=["sat", "native", "ft"])
     arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
 
     print(f"largest tensor {LARGEST_TENSOR_BYTES / 1e9:.2f} GB, limit {LIMIT_BYTES / 1e9:.2f} GB")
     peaks = []
