@@ -1,3 +1,4 @@
+import atexit
 import functools
 import gc
 import os
@@ -9,6 +10,7 @@ from snakemake.settings.types import DeploymentMethod
 
 # Snakemake's modules stay to the end. Collecting among them takes a sixth of a call that does nothing.
 gc.freeze()
+atexit.register(gc.freeze)
 
 from snakelm.cluster.request import RESOURCES
 from snakelm.config.paths import TWIN, ResultsFolder

@@ -1,5 +1,7 @@
 """The `snakelm` command. Each subcommand imports what it needs when it runs, so help is quick."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -71,6 +73,7 @@ def main() -> None:
     if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         os.environ["PYTHONUTF8"] = "1"
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    atexit.register(gc.freeze)  # or Python spends a second on PyTorch's objects as it exits
     try:
         app(prog_name="snakelm")
     except (UserError, OSError) as error:

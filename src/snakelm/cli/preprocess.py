@@ -62,7 +62,6 @@ def preprocess(context: typer.Context) -> None:
             if options.partitions > 1:
                 shards = _shard_folder(output, paths, options, tokenizer)
             task.write(output, options.partitions, shards)
-    gc.freeze()  # or the interpreter goes through them as it exits
 
 
 def _shard_folder(
