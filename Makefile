@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Tests start hundreds of Pythons. Under PYTHONDONTWRITEBYTECODE each would compile the source anew.
-PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m pytest
+# They run side by side, so a thread that spins while idle would take another test's core.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
+SLOW_PARTS := test-slow-train test-slow-workflow test-slow-rest
 
-.PHONY: setup demo test test-slow test-cluster test-oldest test-gpu bench bench-gpu lint
+.PHONY: setup demo test test-slow $(SLOW_PARTS) test-cluster test-oldest test-gpu bench bench-gpu lint
 
 setup: .venv/installed
 
@@ -17,11 +19,16 @@ demo: setup
 	$(BIN)/snakemake results/demo/metrics.json
 
 test: setup
-	$(PYTEST) -m 'not slow and not cluster'
+	$(PYTEST) -m 'not slow and not cluster' --numprocesses=2 --dist=loadfile
 
 # Many ranks, kills and installations. It needs mpirun and unshare.
-test-slow: setup
-	$(PYTEST) -m slow
+test-slow: $(SLOW_PARTS)
+
+test-slow-train test-slow-workflow: test-slow-%: setup
+	$(PYTEST) -m slow tests/$*
+
+test-slow-rest: setup
+	$(PYTEST) -m slow --ignore=tests/train --ignore=tests/workflow
 
 # It starts and stops its own Slurm and Docker daemons, and needs root and the packages in .ci/run.
 test-cluster: setup .venv-apptainer/installed
