@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Tests start hundreds of Pythons. Under PYTHONDONTWRITEBYTECODE each would compile the source anew.
 # They run side by side, so a thread that spins while idle would take another test's core.
-PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
+TEST_ENV := env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive
+PYTEST := $(TEST_ENV) $(BIN)/python -m pytest
 SLOW_PARTS := test-slow-train test-slow-workflow test-slow-rest
 
 .PHONY: setup demo test test-slow $(SLOW_PARTS) test-cluster test-oldest test-gpu bench bench-gpu lint
@@ -40,7 +41,8 @@ test-cluster: setup .venv-apptainer/installed
 
 # The oldest stack that a worker may have: Python 3.10 and PyTorch 2.10. It needs micromamba.
 test-oldest: .venv-oldest/installed
-	PYTHONPATH=src .venv-oldest/bin/python -m pytest tests/train/test_layouts.py -k '$(OLDEST_TESTS)'
+	$(TEST_ENV) PYTHONPATH=src .venv-oldest/bin/python -m pytest tests/train/test_layouts.py \
+		-k '$(OLDEST_TESTS)'
 
 OLDEST_TESTS := (data2-tensor2-pipeline2 or data3-tensor2) and recompute or 3d or 2x2 or interleaved_run or fewer
 
