@@ -3,11 +3,11 @@ import sys
 
 import pytest
 
-from snakelm.config import ModelConfig, load_run
+from snakelm.config import ModelConfig, ParallelConfig, load_run
 from snakelm.config.paths import shipped_project
 from snakelm.models import architecture_of
 from snakelm.models.weights import InitialWeights
-from snakelm.parallel.stages import split_layers
+from snakelm.parallel.stages import rank_flops, split_for_training, split_layers
 
 
 def recipe(name):
@@ -50,10 +50,25 @@ def test_stages_are_balanced_by_cost():
     assert sizes(recipe("gpt2"), 6) == [1] * 6
 
 
+def test_in_training_a_costly_output_layer_gets_a_stage_of_its_own():
+    def sizes(name, stages):
+        return [len(layers) for layers in split_for_training(recipe(name), stages)]
+
+    assert sizes("gpt2", 1) == [6]
+    assert sizes("gpt2", 2) == [6, 0]
+    assert sizes("gpt2_345m", 4) == [7, 7, 7, 3]
+    assert sizes("gpt2_345m", 8) == [3, 3, 3, 3, 4, 4, 4, 0]
+    assert sizes("gpt2_345m", 7) == [4, 4, 4, 4, 4, 4, 0]
+    assert sizes("gpt2_13b", 64) == [1] * 64  # two layers on one stage would cost more
+    gpt2 = recipe("gpt2")
+    flops = rank_flops(gpt2, ParallelConfig(pipeline=2))
+    assert flops == [sum(gpt2.layer_flops()), gpt2.head_flops()]
+
+
 ONE_OF_96 = """
 import torch, torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from snakelm.config import load_run
+from snakelm.config import ParallelConfig, load_run
 from snakelm.models import architecture_of
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.model import ShardedModel

@@ -20,6 +20,8 @@ from snakelm.plan.memory import (
 GIB = 2**30
 SMALL = {"layers": 2, "hidden_size": 256, "heads": 8, "seq_length": 512, "vocab_size": 1000}
 WIDE = {"hidden_size": 2048, "seq_length": 64}  # then weights count, and not activations
+HEAD_ALONE = {"vocab_size": 64000}  # the output layer has the last stage to itself
+UNTIED_T5 = {"family": "t5", "tied_head": False, "vocab_size": 64000, "seq_length": 128}
 INTERLEAVED = {"pipeline": 2, "schedule": "interleaved"}
 
 
@@ -65,6 +67,9 @@ def test_training_matches_a_trace(run, precision, attention):
         (small({}, {"tensor": 4, "sequence": True}, recompute=True), "fp16", "plain"),
         (small({"layers": 4}, {"pipeline": 4}, micro_batches=2), "fp32", "fused"),
         (small({"layers": 4}, INTERLEAVED, micro_batches=12, recompute=True), "fp32", "fused"),
+        (small(HEAD_ALONE, {"data": 2, "zero": 1, "pipeline": 2}), "bf16", "fused"),
+        (small(HEAD_ALONE | {"family": "t5", "dropout": 0.1}, INTERLEAVED), "fp32", "plain"),
+        (small(UNTIED_T5, {}, micro_batches=1), "fp32", "plain"),
         (small({"family": "glm", "dropout": 0.1}, {}), "fp32", "fused"),
         (small({"family": "glm"}, {"tensor": 2, "sequence": True}, samples=1), "bf16", "fused"),
         (small({"family": "t5", "gated": True, "dropout": 0.1}, INTERLEAVED), "fp32", "plain"),

@@ -17,6 +17,7 @@ from snakelm.models import architecture_of
 from snakelm.parallel.mesh import open_mesh
 from snakelm.parallel.model import ShardedModel
 from snakelm.parallel.runners import MicroBatch
+from snakelm.parallel.stages import split_for_training
 from snakelm.train.verify import verify_layout
 
 GRIDS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2), (2, 2, 2)]
@@ -62,6 +63,26 @@ def test_layout_trains_as_one_process(tiny, layout, recompute):
 
 def test_fewer_micro_batches_than_stages(tiny):
     assert verified(tiny, {"pipeline": 2}, global_batch_size=2)[0].passed
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        pytest.param({}, {"pipeline": 2}, id="gpt2"),
+        pytest.param({"family": "glm"}, LAYOUT_3D, id="glm-3d", marks=pytest.mark.slow),
+        pytest.param(
+            {"family": "t5", "tied_head": False},
+            {"tensor": 2, "sequence": True, "pipeline": 2, "schedule": "interleaved"},
+            id="t5-interleaved",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_output_layer_alone_on_the_last_stage(tiny, model, layout):
+    run = tiny.run(model=model | {"vocab_size": 16384}, parallel=layout)
+    assert not split_for_training(architecture_of(run.model), run.parallel.stages)[-1]
+    (comparison,) = verify_layout(run)
+    assert max(comparison.differences.values()) <= 1e-4, comparison
 
 
 @pytest.mark.parametrize(

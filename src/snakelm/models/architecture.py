@@ -228,12 +228,12 @@ class Architecture(ABC):
     def layers_of(self, name: str) -> range:
         """The layers that a weight goes with: a stage that has any of them holds it.
 
-        The last stage also holds a tied weight.
+        The head counts as one more layer. The last stage also holds a tied weight.
         """
         if name.startswith("blocks."):
             layer = int(name.split(".")[1])
         else:
-            layer = 0 if name in ("tokens.weight", "positions.weight") else self.config.depth - 1
+            layer = 0 if name in ("tokens.weight", "positions.weight") else self.config.depth
         return self.weights[name].layers or range(layer, layer + 1)
 
     def layer_length(self, layer: int) -> int:
@@ -249,14 +249,26 @@ class Architecture(ABC):
     def stack_operations(
         self, layers: range, sizes: Footprint, recompute: bool
     ) -> tuple[Operation, list[Operation]]:
-        """What these layers of one stack share, and what follows them on their stage."""
-        is_last = layers.stop == self.config.depth
-        return Operation(0), [sizes.layer_norm(self.output_length)] * is_last
+        """What these layers of one stack share, and what follows them before the next stack."""
+        return Operation(0), []
+
+    def head_operations(self, sizes: Footprint) -> list[Operation]:
+        """What comes between the last layer and the output layer."""
+        return [sizes.layer_norm(self.output_length)]
 
     def cache_slots(self, layer: int, prompt: int, generated: int) -> int:
         """For how many tokens a layer stores keys and values, while it continues one prompt."""
         return prompt + generated
 
     @abstractmethod
-    def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":
-        """The modules for some layers, or all, on the meta device: shapes without storage."""
+    def build(
+        self, layers: range | None = None, attention: "AttentionKind" = "fused", head: bool = True
+    ) -> "Stage":
+        """The modules for some layers, or all, on the meta device: shapes without storage.
+
+        The final norm and the output layer follow the model's last layer. Without `head` they are
+        left to a further stage, whose `layers` are the empty range at the model's end.
+        """
+
+    def layers_or_all(self, layers: range | None) -> range:
+        return range(self.config.depth) if layers is None else layers

@@ -135,10 +135,10 @@ class Stage(nn.Module):
     blocks: nn.ModuleDict
     tokens: Embedding
 
-    def __init__(self, layers: range, of: int) -> None:
+    def __init__(self, layers: range, of: int, head: bool = True) -> None:
         super().__init__()
         self.is_first = layers.start == 0
-        self.is_last = layers.stop == of
+        self.is_last = head and layers.stop == of
 
     @property
     def output(self) -> Embedding:

@@ -22,7 +22,7 @@ from snakelm.models.weights import WeightSource
 from snakelm.parallel.compiling import compile_stage
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.runners import Accumulator, MicroBatch, Pipeline, Runner
-from snakelm.parallel.stages import split_layers
+from snakelm.parallel.stages import split_for_training
 from snakelm.parallel.tensor import apply_tensor_parallel
 
 
@@ -63,11 +63,11 @@ class ShardedModel:
     ) -> None:
         self.architecture, self.mesh = architecture, mesh
         layout = mesh.layout
-        layers = split_layers(architecture, layout.stages)
+        layers = split_for_training(architecture, layout.stages)
         self.stages: dict[int, Stage] = {}
         self.shards: list[Shard] = []
         for index in range(mesh.pipeline_rank, layout.stages, layout.pipeline):
-            stage = architecture.build(layers[index], attention)
+            stage = architecture.build(layers[index], attention, head=index == layout.stages - 1)
             apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence, mesh.clock)
             if compiled:
                 compile_stage(stage, layout.tensor > 1)

@@ -7,16 +7,9 @@ from snakelm.models import Architecture
 
 
 def rank_flops(architecture: Architecture, layout: ParallelConfig) -> list[int]:
-    """Forward FLOPs of a sample, at each place in the pipeline."""
-    costs = _layer_costs(architecture)
-    stages = [sum(costs[i] for i in layers) for layers in split_layers(architecture, layout.stages)]
+    """Forward FLOPs of a sample in training, at each place in the pipeline."""
+    stages = _stage_flops(architecture, split_for_training(architecture, layout.stages))
     return [sum(stages[rank :: layout.pipeline]) for rank in range(layout.pipeline)]
-
-
-def _layer_costs(architecture: Architecture) -> list[int]:
-    costs = architecture.layer_flops()
-    costs[-1] += architecture.head_flops()
-    return costs
 
 
 def split_layers(architecture: Architecture, stages: int) -> list[range]:
@@ -25,7 +18,28 @@ def split_layers(architecture: Architecture, stages: int) -> list[range]:
     The last stage also pays for the output layer. Spare layers go to late stages, since early
     ones hold the activations of more micro-batches.
     """
-    costs = _layer_costs(architecture)
+    costs = architecture.layer_flops()
+    costs[-1] += architecture.head_flops()
+    return _balance(costs, stages)
+
+
+def split_for_training(architecture: Architecture, stages: int) -> list[range]:
+    """As `split_layers`, but the last stage has the output layer alone where that is faster."""
+    shared, costs = split_layers(architecture, stages), architecture.layer_flops()
+    if stages == 1 or len(shared[-1]) > 1:
+        return shared
+    alone = [*_balance(costs, stages - 1), range(len(costs), len(costs))]
+    return min(shared, alone, key=lambda split: max(_stage_flops(architecture, split)))
+
+
+def _stage_flops(architecture: Architecture, split: list[range]) -> list[int]:
+    costs = architecture.layer_flops()
+    stages = [sum(costs[i] for i in layers) for layers in split]
+    stages[-1] += architecture.head_flops()
+    return stages
+
+
+def _balance(costs: list[int], stages: int) -> list[range]:
     totals = [0, *accumulate(costs)]
 
     # best[n]: the stage costs, costliest first, and the cuts, for n layers on the stages so far.

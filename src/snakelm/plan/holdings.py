@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from snakelm.models import Architecture, Weight
-from snakelm.parallel.stages import split_layers
+from snakelm.parallel.stages import split_for_training
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Holding:
     """One stage's weights."""
 
     layers: range
+    is_last: bool
     stacks: list[tuple[range, Group]]  # its runs of like layers, with the weights of each layer
     rest: Group  # embeddings, final norms and the output layer
 
@@ -32,7 +33,7 @@ class Holding:
 
 @lru_cache(maxsize=256)
 def stage_layers(architecture: Architecture, stages: int) -> list[range]:
-    return split_layers(architecture, stages)
+    return split_for_training(architecture, stages)
 
 
 def local_shape(weight: Weight, tensor: int) -> list[int]:
@@ -58,12 +59,12 @@ def stack_weights(architecture: Architecture, layers: range) -> list[tuple[range
     return [(part, tables[start]) for start, part in parts.items() if part]
 
 
-def other_weights(architecture: Architecture, layers: range) -> list[Weight]:
-    is_last = layers.stop == architecture.config.depth
+def other_weights(architecture: Architecture, layers: range, is_last: bool) -> list[Weight]:
+    with_head = range(layers.start, layers.stop + is_last)
     return [
         weight
         for name, weight in _tables(architecture)[1].items()
-        if _common(architecture.layers_of(name), layers) or (weight.tied and is_last)
+        if _common(architecture.layers_of(name), with_head) or (weight.tied and is_last)
     ]
 
 
@@ -74,14 +75,12 @@ def holdings(architecture: Architecture, stages: int, tensor: int, shards: int) 
         counts = [math.ceil(rows / shards) * shards * math.prod(rest) for rows, *rest in shapes]
         return Group(sum(counts), max(counts, default=0))
 
-    return [
-        Holding(
-            layers,
-            [(part, group(weights)) for part, weights in stack_weights(architecture, layers)],
-            group(other_weights(architecture, layers)),
-        )
-        for layers in stage_layers(architecture, stages)
-    ]
+    def holding(layers: range, is_last: bool) -> Holding:
+        stacks = [(part, group(weights)) for part, weights in stack_weights(architecture, layers)]
+        return Holding(layers, is_last, stacks, group(other_weights(architecture, layers, is_last)))
+
+    split = stage_layers(architecture, stages)
+    return [holding(layers, index == stages - 1) for index, layers in enumerate(split)]
 
 
 def _common(first: range, second: range) -> range:

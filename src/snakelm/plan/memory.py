@@ -18,7 +18,8 @@ from snakelm.kernels import (
 )
 from snakelm.models import Architecture, Weight
 from snakelm.models.footprint import Footprint
-from snakelm.plan.holdings import holdings, local_shape, other_weights, stack_weights, stage_layers
+from snakelm.parallel.stages import split_layers
+from snakelm.plan.holdings import holdings, local_shape, other_weights, stack_weights
 from snakelm.plan.ledger import Ledger
 from snakelm.plan.machine import ITEM_BYTES
 from snakelm.plan.passes import StagePasses
@@ -192,19 +193,17 @@ def inference_memory(
     is_screened = on_cpu and settings.greedy and settings.beams == 1 and batch <= MOST_SCREENED_ROWS
     screen = architecture.padded_vocab_size * config.hidden_size // settings.tensor * is_screened
     ranks, axes = [], (settings.tensor > 1) + (settings.pipeline > 1)
-    for rank, layers in enumerate(stage_layers(architecture, settings.pipeline)):
-        weights = sum(stored(weight, False) for weight in other_weights(architecture, layers))
-        weights += screen * (config.depth - 1 in layers)
+    for rank, layers in enumerate(split_layers(architecture, settings.pipeline)):
+        is_last = rank == settings.pipeline - 1
+        weights = sum(stored(each, False) for each in other_weights(architecture, layers, is_last))
+        weights += screen * is_last
         for part, table in stack_weights(architecture, layers):
             weights += len(part) * sum(stored(weight, True) for weight in table)
         slots = {i: architecture.cache_slots(i, length, settings.beams * new) for i in layers}
         fed = [count for layer, count in slots.items() if layer in architecture.stacks[0]]
         cache, temporaries = max(
             (2 * sizes.heads(sum(fed)), prefill * bool(fed)),
-            (
-                2 * sizes.heads(sum(slots.values())),
-                source + choosing * (config.depth - 1 in layers),
-            ),
+            (2 * sizes.heads(sum(slots.values())), source + choosing * is_last),
             key=sum,
         )
         kinds = {"weights": weights, "cache": cache, "temporaries": expanded + temporaries}

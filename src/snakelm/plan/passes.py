@@ -23,8 +23,8 @@ class StagePasses:
         self._has_fsdp = layout.data > 1 or sizes.itemsize < 4
         self._regathers = self._has_fsdp and layout.zero == 3
         self._reduces_each_time = self._has_fsdp and layout.zero >= 2
-        self._is_first = holding.layers.start == 0
-        self._is_last = holding.layers.stop == architecture.config.depth
+        self._is_first, self._is_last = holding.layers.start == 0, holding.is_last
+        self._head = architecture.head_operations(sizes) * holding.is_last
         self._rows = math.ceil(architecture.padded_vocab_size / layout.tensor)
         self._loss = sizes.loss(architecture.output_length, self._rows)
         self._stream = sizes.stream(architecture.tokens_per_sample)
@@ -50,6 +50,7 @@ class StagePasses:
                     ledger.replay(self._layer_forward(stack, gathers), times)
             _forward(ledger, stack.ending)
             ledger.free("temporaries", lent)
+        _forward(ledger, self._head)
         if self._is_last:
             ledger.borrow("temporaries", self._loss.forward)
             ledger.add("temporaries", self._loss.kept)
@@ -64,14 +65,16 @@ class StagePasses:
         ledger, rest = Ledger(), self._holding.rest
         is_new = first or self._reduces_each_time or self._itemsize < 4  # else added in place
         table = self._loss.weights * self._itemsize
-        self._prefetch(ledger, self._stacks[-1].group)
+        earlier = [None, *(stack.group for stack in self._stacks)]
+        self._prefetch(ledger, earlier[-1])
         made = 0  # of the gradients outside the layers
         if self._is_last:
             ledger.free("temporaries", self._loss.kept)
             # A tied table's gradient waits for the embedding's.
             made = table * (is_new or (self._is_first and self._is_tied))
             ledger.add("gradients", made)
-        earlier = [None, *(stack.group for stack in self._stacks)]
+        output = self._sizes.stream(self._architecture.output_length)
+        self._backward(ledger, self._head, output, is_new)
         for stack, before in reversed(list(zip(self._stacks, earlier, strict=False))):
             self._backward(ledger, stack.ending, stack.stream, is_new)
             count, shared = len(stack.layers), 0
@@ -86,7 +89,9 @@ class StagePasses:
             ledger.free("activations", stack.shared.kept)
         self._backward(ledger, self._embedding, self._stream, is_new)
         if self._is_first:
-            ledger.borrow("gradients", table + self._stream)
+            # The target's lookup leaves a gradient for the source's, unless one is waiting already.
+            waits = self._architecture.has_encoder and not (self._is_last and self._is_tied)
+            ledger.borrow("gradients", table * (1 + waits) + self._stream)
         if not self._is_last:
             ledger.free("activations", self._stream)
         ledger.add("gradients", rest.count * self._itemsize * is_new - made)

@@ -109,7 +109,7 @@ class StepModel:
             (stack.start, len(stack)) for stack, _ in holding.stacks
         ]
         parts += [("embedding", 1)] * (layers.start == 0)
-        parts += [("loss", 1)] * (layers.stop == self.architecture.config.depth)
+        parts += [("loss", 1)] * holding.is_last
         forward, backward = Pass(rates, 0), Pass(rates, 0)
         for part, times in parts:
             both, again = self._part(part, *sizes)

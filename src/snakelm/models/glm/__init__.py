@@ -52,11 +52,13 @@ class GLMArchitecture(Architecture):
         attention = sizes.causal_attention(length, self.has_context, rotary=True)
         return [norm, *attention, norm, *sizes.mlp(length, gated=True)]
 
-    def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":
+    def build(
+        self, layers: range | None = None, attention: "AttentionKind" = "fused", head: bool = True
+    ) -> "Stage":
         import torch
 
         from snakelm.kernels.attention import ATTENTION
         from snakelm.models.glm.modules import GLM
 
         with torch.device("meta"):
-            return GLM(self, layers or range(self.config.layers), ATTENTION[attention])
+            return GLM(self, self.layers_or_all(layers), ATTENTION[attention], head)

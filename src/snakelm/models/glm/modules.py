@@ -89,9 +89,11 @@ class Block(nn.Module):
 
 
 class GLM(Stage):
-    def __init__(self, architecture: Architecture, layers: range, attend: Attention) -> None:
+    def __init__(
+        self, architecture: Architecture, layers: range, attend: Attention, head: bool = True
+    ) -> None:
         config, hidden = architecture.config, architecture.config.hidden_size
-        super().__init__(layers, of=config.layers)
+        super().__init__(layers, of=config.layers, head=head)
         self.head_size = config.head_size
         if self.is_first or self.is_last:
             self.tokens = Embedding(architecture.vocab_size, architecture.padded_vocab_size, hidden)

@@ -19,11 +19,13 @@ class GPT2Architecture(Architecture):
             **self.norm("final_norm"),
         }
 
-    def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":
+    def build(
+        self, layers: range | None = None, attention: "AttentionKind" = "fused", head: bool = True
+    ) -> "Stage":
         import torch
 
         from snakelm.kernels.attention import ATTENTION
         from snakelm.models.gpt2.modules import GPT2
 
         with torch.device("meta"):
-            return GPT2(self, layers or range(self.config.layers), ATTENTION[attention])
+            return GPT2(self, self.layers_or_all(layers), ATTENTION[attention], head)

@@ -55,9 +55,11 @@ class Block(nn.Module):
 
 
 class GPT2(Stage):
-    def __init__(self, architecture: Architecture, layers: range, attend: Attention) -> None:
+    def __init__(
+        self, architecture: Architecture, layers: range, attend: Attention, head: bool = True
+    ) -> None:
         config, hidden = architecture.config, architecture.config.hidden_size
-        super().__init__(layers, of=config.layers)
+        super().__init__(layers, of=config.layers, head=head)
         if self.is_first or self.is_last:
             self.tokens = Embedding(architecture.vocab_size, architecture.padded_vocab_size, hidden)
         if self.is_first:

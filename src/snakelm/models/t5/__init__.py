@@ -187,24 +187,29 @@ class T5Architecture(Architecture):
             bias, source = bias // sizes.samples, sizes.stream(config.seq_length)
         keeps_source = recompute or not (sizes.sequence and sizes.tensor > 1)
         kept = bias + source * keeps_source
-        ending = [
-            sizes.rms_norm(length),
-            sizes.dropout(sizes.stream(length), config.dropout_at("embedding")),
-        ]
-        ends = layers.stop in (self.encoder.stop, self.decoder.stop)
-        return Operation(kept, bias + source, bias + source), ending * ends
+        ending = self._final_norm(sizes, length) * (layers.stop == self.encoder.stop)
+        return Operation(kept, bias + source, bias + source), ending
+
+    def head_operations(self, sizes: Footprint) -> list[Operation]:
+        return self._final_norm(sizes, self.target_length)
+
+    def _final_norm(self, sizes: Footprint, length: int) -> list[Operation]:
+        probability = self.config.dropout_at("embedding")
+        return [sizes.rms_norm(length), sizes.dropout(sizes.stream(length), probability)]
 
     def cache_slots(self, layer: int, prompt: int, generated: int) -> int:
         return (prompt + 1 + generated) * (layer in self.decoder)
 
-    def build(self, layers: range | None = None, attention: "AttentionKind" = "fused") -> "Stage":
+    def build(
+        self, layers: range | None = None, attention: "AttentionKind" = "fused", head: bool = True
+    ) -> "Stage":
         import torch
 
         from snakelm.kernels.attention import BIASED_ATTENTION
         from snakelm.models.t5.modules import T5
 
         with torch.device("meta"):
-            return T5(self, layers or range(self.config.depth), BIASED_ATTENTION[attention])
+            return T5(self, self.layers_or_all(layers), BIASED_ATTENTION[attention], head)
 
 
 def _padded(ids: np.ndarray, length: int, padding: int) -> np.ndarray:

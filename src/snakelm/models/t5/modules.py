@@ -152,9 +152,11 @@ class DecoderBlock(nn.Module):
 class T5(Stage, Branch):
     """Between stages, the source's states and the target's travel as one sequence."""
 
-    def __init__(self, t5: "T5Architecture", layers: range, attend: BiasedAttention) -> None:
+    def __init__(
+        self, t5: "T5Architecture", layers: range, attend: BiasedAttention, head: bool = True
+    ) -> None:
         config = t5.config
-        super().__init__(layers, of=config.depth)
+        super().__init__(layers, of=config.depth, head=head)
         self.attend = attend
         self.encoder = [str(i) for i in layers if i in t5.encoder]
         self.decoder = [str(i) for i in layers if i in t5.decoder]
