@@ -68,7 +68,7 @@ def test_in_training_a_costly_output_layer_gets_a_stage_of_its_own():
 ONE_OF_96 = """
 import torch, torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from snakelm.config import ParallelConfig, load_run
+from snakelm.config import load_run
 from snakelm.models import architecture_of
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.model import ShardedModel

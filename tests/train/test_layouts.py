@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from functools import partial
+from itertools import product
 
 import faults
 import pytest
@@ -18,7 +19,7 @@ from snakelm.parallel.mesh import open_mesh
 from snakelm.parallel.model import ShardedModel
 from snakelm.parallel.runners import MicroBatch
 from snakelm.parallel.stages import split_for_training
-from snakelm.train.verify import verify_layout
+from snakelm.train.verify import twin_of, verify_layout
 
 GRIDS = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2), (1, 2, 2), (2, 2, 2)]
 GRIDS += [(3, 1, 1), (1, 4, 1), (1, 1, 4)]
@@ -65,6 +66,10 @@ def test_fewer_micro_batches_than_stages(tiny):
     assert verified(tiny, {"pipeline": 2}, global_batch_size=2)[0].passed
 
 
+def last_layers(run):
+    return split_for_training(architecture_of(run.model), run.parallel.stages)[-1]
+
+
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
@@ -80,9 +85,34 @@ def test_fewer_micro_batches_than_stages(tiny):
 )
 def test_the_output_layer_alone_on_the_last_stage(tiny, model, layout):
     run = tiny.run(model=model | {"vocab_size": 16384}, parallel=layout)
-    assert not split_for_training(architecture_of(run.model), run.parallel.stages)[-1]
+    assert not last_layers(twin_of(run))
     (comparison,) = verify_layout(run)
     assert max(comparison.differences.values()) <= 1e-4, comparison
+
+
+@pytest.mark.parametrize("family", ["gpt2", "glm", "t5"])
+def test_the_twin_has_the_runs_kind_of_last_stage(tiny, family):
+    for tensor, pipeline, vocab_size in product((1, 2, 8), (2, 3, 4, 8), (257, 1 << 22)):
+        model = {"family": family, "layers": 16, "heads": 8, "hidden_size": 256}
+        layout = {"tensor": tensor, "pipeline": pipeline}
+        run = tiny.run(model=model | {"vocab_size": vocab_size}, parallel=layout)
+        assert bool(last_layers(twin_of(run))) == bool(last_layers(run)) == (vocab_size == 257)
+
+
+def test_a_twin_needs_no_tokenizer(tiny):
+    run = tiny.run(parallel={"pipeline": 2}, tokenizer={"file": "absent.json"})
+    assert not last_layers(twin_of(run))
+
+
+@pytest.mark.slow
+def test_a_stage_without_layers_saves_and_resumes(tiny, tmp_path, out):
+    model, layout = {"vocab_size": 2048}, {"data": 2, "pipeline": 2, "zero": 1}
+    assert not last_layers(tiny.run(model=model, parallel=layout))
+    tiny.train(tmp_path / "one", model=model)
+    with faults.planted(faults.ask_to_stop, [13], rank=1):
+        assert tiny.train(out, model=model, parallel=layout) is None
+    tiny.train(out, model=model, parallel=layout)
+    assert_equivalent(out, tmp_path / "one")
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from snakelm.config import Precision, RunConfig
+from snakelm.errors import UserError
 from snakelm.launch.torchrun import run_on_ranks
+from snakelm.models import architecture_of
+from snakelm.parallel.stages import split_for_training
+from snakelm.perf.sizing import architecture_of_run
 
 STEPS = 10
 # Rounding alone stays well below these. A wrong factor or a missing sum is of order 1.
 BOUNDS: dict[Precision, float] = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1}
+_USUAL_VOCAB_SIZE = 50257
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,26 @@ class Comparison:
 
 
 def twin_of(run: RunConfig) -> RunConfig:
-    """The same layout and switches on a tiny model, with sizes chosen to divide badly."""
+    """The same layout and switches on a tiny model, with sizes chosen to divide badly.
+
+    Its output layer has the last stage to itself if, and only if, the run's has.
+    """
+    twin, is_alone = _shrunk(run), _head_is_alone(run)
+    size = "vocab_size" if is_alone else "ffn_size"
+    while _head_is_alone(twin) != is_alone:
+        twin = twin.replace(model={size: 3 * getattr(twin.model, size)})
+    return twin
+
+
+def _head_is_alone(run: RunConfig) -> bool:
+    try:
+        architecture = architecture_of_run(run)
+    except UserError:  # a layout can be verified before its tokenizer is here
+        architecture = architecture_of(run.replace(model={"vocab_size": _USUAL_VOCAB_SIZE}).model)
+    return not split_for_training(architecture, run.parallel.stages)[-1]
+
+
+def _shrunk(run: RunConfig) -> RunConfig:
     layout = run.parallel
     micro_batches = min(run.micro_batches, 2 * layout.pipeline)
     shape: dict[str, int | None] = {"layers": layout.stages + 1}
