@@ -1,6 +1,7 @@
 """Time limits, requeues, kills and failures, on a real Slurm."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -51,6 +52,24 @@ def slow_site(folder, **site):
     folder.write("config/site.yaml", {"runtime": {"variables": variables}, "nodes": classes} | site)
 
 
+def answer_late(folder, command, condition, finishing, cancelled=()):
+    """If `condition` holds, Slurm's `command` gets through only when these runs' jobs are over."""
+    endings = [f"rm -f results/{run.name}/slow" for run in finishing]
+    endings += [f"scancel --quiet {run.jobs()[0]['JobId']}" for run in cancelled]
+    numbers = ",".join(run.jobs()[0]["JobId"] for run in [*finishing, *cancelled])
+    wrapper = folder.root / "late" / command
+    wrapper.parent.mkdir(exist_ok=True)
+    wrapper.write_text(f"""#!/bin/sh
+if {condition}; then
+    {"; ".join(endings)}
+    while {shutil.which("squeue")} -h -t PD,R,CG -j {numbers} | grep -q .; do sleep 0.5; done
+fi
+exec {shutil.which(command)} "$@"
+""")
+    wrapper.chmod(0o755)
+    folder.environment["PATH"] = f"{wrapper.parent}:{os.environ['PATH']}"
+
+
 def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab, tiny, tmp_path):
     from mlflow import MlflowClient
 
@@ -97,11 +116,35 @@ def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab,
     client = MlflowClient(f"sqlite:///{folder.root}/mlflow.db")
     stored = client.search_runs([client.get_experiment_by_name("snakelm").experiment_id])
     for run in runs:
-        assert [job["JobState"] for job in run.jobs()] == ["COMPLETED"]
+        assert [job["JobState"] for job in run.jobs()] == ["COMPLETED"], run.name
         assert_identical(run.out, unbroken)
         (parent,) = (each.info.run_id for each in stored if each.info.run_name == run.name)
         points = client.get_metric_history(parent, "loss")
         assert sorted(point.step for point in points) == list(range(1, STEPS + 1))
+
+
+def test_jobs_that_end_while_a_new_workflow_takes_them_over_are_not_repeated(folder, lab, tiny):
+    slow_site(folder)
+    runs = [Run(folder, lab, tiny, name) for name in ("early", "one", "other", "cancelled")]
+    *finishing, cancelled = runs
+    targets = [f"results/{run.name}/trained.json" for run in runs]
+    folder.snakelm("run", "--detach", *PROFILE, *targets)
+    for run in runs:
+        run.wait_for_steps(1)
+    os.kill(*folder.workflows(), signal.SIGKILL)
+
+    # The first ends once Snakemake has found its output missing and has locked the folder.
+    answer_late(folder, "squeue", "ls .snakemake/locks/* >/dev/null 2>&1", finishing[:1])
+    # Of the others, one ends while it is being taken over, and two before their turn has come.
+    answer_late(folder, "scontrol", '[ "$1" = update ]', finishing[1:], [cancelled])
+    output = folder.snakemake(*PROFILE, "--jobs=1", *targets, status=1)
+
+    (job,) = cancelled.jobs()
+    assert f"job {job['JobId']} was cancelled" in output
+    assert output.count("Finished jobid") == len(finishing)
+    for run in finishing:
+        assert [job["JobState"] for job in run.jobs()] == ["COMPLETED"], run.name
+        assert folder.read_json(f"results/{run.name}/trained.json")["steps"] == STEPS
 
 
 def test_neither_a_real_failure_nor_a_cancelled_job_is_queued_again(folder, lab, tiny):

@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from snakelm.cluster.slurm import job_label, job_states, live_jobs, slurm
+from snakelm.cluster.adoption import adopt_jobs
+from snakelm.cluster.slurm import job_states
 from snakelm.console import say
 from snakelm.errors import UserError
 
@@ -23,7 +24,7 @@ def resubmit_note(job_id: str) -> Path:
 def correct_executor() -> None:
     import snakemake_executor_plugin_slurm as plugin
 
-    _adopt_live_jobs(plugin.Executor)
+    adopt_jobs(plugin.Executor)
     _notice_every_end(plugin.Executor)
 
 
@@ -40,27 +41,6 @@ def quote_paths_for_the_shell() -> None:
         return original(value, quote, base64_encode)
 
     utils.format_cli_value = format_cli_value
-
-
-def _adopt_live_jobs(executor: Any) -> None:
-    """It would submit a second copy of a job that a killed workflow left in the queue."""
-    from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
-
-    submit = executor.run_job
-
-    def run_job(self: Any, job: Any) -> None:
-        wildcard = "_".join(job.wildcards)
-        try:
-            if not (live := live_jobs().get(job_label(job.name, wildcard))):
-                return submit(self, job)
-            slurm("scontrol", "update", f"JobId={live.id}", f"JobName={self.run_uuid}")
-        except UserError as error:
-            return self._report_job_error_threadsafe(SubmittedJobInfo(job), str(error))
-        log = self.slurm_logdir / f"rule_{job.name}" / wildcard / f"{live.id}.log"
-        adopted = SubmittedJobInfo(job, live.id, {"slurm_logfile": log})
-        return self._report_job_submission_threadsafe(adopted)
-
-    executor.run_job = run_job
 
 
 def _notice_every_end(executor: Any) -> None:

@@ -130,11 +130,14 @@ def job_states() -> dict[str, str]:
     )
 
 
-def live_jobs() -> dict[str, LiveJob]:
-    """The jobs that will go on. One that is COMPLETING may end, or be on its way to a requeue."""
+def live_jobs(only: str | None = None) -> dict[str, LiveJob]:
+    """The jobs that will go on, of all labels or `only` one.
+
+    One that is COMPLETING is waited for: it may end, or be on its way to a requeue.
+    """
     give_up = time.monotonic() + _ENDING_SECONDS
     while True:
-        jobs = listed_jobs()
+        jobs = {label: job for label, job in listed_jobs().items() if only in (None, label)}
         live = {label: job for label, job in jobs.items() if job.state != "COMPLETING"}
         if live == jobs or time.monotonic() > give_up:
             return live

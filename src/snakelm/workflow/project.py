@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from snakelm.cluster.adoption import follow_jobs
 from snakelm.cluster.allocation import CONFIGURATION_VARIABLE
 from snakelm.cluster.executor import correct_executor, quote_paths_for_the_shell
 from snakelm.cluster.preflight import check_request
@@ -15,7 +17,7 @@ from snakelm.cluster.request import (
     request_for,
     request_for_point,
 )
-from snakelm.cluster.slurm import list_nodes, live_jobs
+from snakelm.cluster.slurm import LiveJob, list_nodes, live_jobs
 from snakelm.config import load_run
 from snakelm.config.points import Point, sweep_points, sweep_table
 from snakelm.config.project import load_project
@@ -55,12 +57,16 @@ class Project:
         self._forwarder: Forwarder | None = None
         self._listed: list[str] | None = None
         self._swept: list[str] = []
+        self._earlier_jobs: dict[str, LiveJob] = {}
         if self.config.cluster:
             quote_paths_for_the_shell()
         if is_main:
             warn_of_old_rules()
             link_results(self.site)
             self._presence = Presence()
+        if is_main and on_cluster:
+            with suppress(UserError):  # a dry run needs no Slurm, and `start` asks again
+                self._earlier_jobs = submitted_jobs()
 
     @property
     def place(self) -> str:
@@ -247,7 +253,8 @@ class Project:
 
     def _live_steps(self, names: Collection[str]) -> set[tuple[str, str]]:
         """Those that an earlier workflow left in the queue. They go on as they were submitted."""
-        jobs, live = live_jobs() if self.config.cluster else submitted_jobs(), set()
+        jobs = follow_jobs(self._earlier_jobs) if self.config.cluster else submitted_jobs()
+        live = set()
         for name in names:
             run, resolved = self.runs[name], run_folder(name).config
             for step, job in jobs_of(name, run, self.store, jobs):
