@@ -32,6 +32,9 @@ class Run:
         label = f"rule_pretrain_wildcards_{self.name}"
         return [job for job in self.lab.jobs(self.folder) if job["Comment"] == label]
 
+    def job_id(self):
+        return self.jobs()[0]["JobId"]
+
     def wait_for_steps(self, count):
         wait_until(lambda: len(events(self.out, "step")) >= count, period=0.2)
 
@@ -52,22 +55,27 @@ def slow_site(folder, **site):
     folder.write("config/site.yaml", {"runtime": {"variables": variables}, "nodes": classes} | site)
 
 
-def answer_late(folder, command, condition, finishing, cancelled=()):
-    """If `condition` holds, Slurm's `command` gets through only when these runs' jobs are over."""
-    endings = [f"rm -f results/{run.name}/slow" for run in finishing]
-    endings += [f"scancel --quiet {run.jobs()[0]['JobId']}" for run in cancelled]
-    numbers = ",".join(run.jobs()[0]["JobId"] for run in [*finishing, *cancelled])
-    wrapper = folder.root / "late" / command
-    wrapper.parent.mkdir(exist_ok=True)
-    wrapper.write_text(f"""#!/bin/sh
+class SlowSlurm:
+    """Holds one of Slurm's commands back until some jobs have ended, which makes a race certain."""
+
+    def __init__(self, folder):
+        self.commands = folder.root / "commands"
+        self.commands.mkdir()
+        folder.environment["PATH"] = f"{self.commands}:{os.environ['PATH']}"
+
+    def hold(self, command, condition, endings):
+        """`condition` is shell code, as are `endings`, which say how to end each run's job."""
+        numbers = ",".join(run.job_id() for run in endings)
+        draft = self.commands / "draft"
+        draft.write_text(f"""#!/bin/sh
 if {condition}; then
-    {"; ".join(endings)}
+    {"; ".join(endings.values())}
     while {shutil.which("squeue")} -h -t PD,R,CG -j {numbers} | grep -q .; do sleep 0.5; done
 fi
 exec {shutil.which(command)} "$@"
 """)
-    wrapper.chmod(0o755)
-    folder.environment["PATH"] = f"{wrapper.parent}:{os.environ['PATH']}"
+        draft.chmod(0o755)
+        draft.rename(self.commands / command)
 
 
 def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab, tiny, tmp_path):
@@ -84,7 +92,7 @@ def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab,
     (workflow,) = folder.workflows()
     os.kill(workflow, signal.SIGKILL)
     status = folder.snakelm("status", "orphaned")
-    assert f"{orphaned.jobs()[0]['JobId']} RUNNING dcu" in status
+    assert f"{orphaned.job_id()} RUNNING dcu" in status
     assert "results/orphaned/logs/pretrain.log" in status
     assert "No workflow is running" in status
     assert "Or add --profile" in folder.snakemake(*targets, status=1)
@@ -94,7 +102,7 @@ def test_time_limits_a_requeue_and_a_killed_workflow_change_nothing(folder, lab,
     assert folder.snakelm("run", "--detach", *PROFILE, *targets).count("Following it") == 3
 
     wait_until(lambda: saved_steps(requeued.out))
-    lab.run("scontrol", "requeue", requeued.jobs()[0]["JobId"])
+    lab.run("scontrol", "requeue", requeued.job_id())
     wait_until(lambda: saved_steps(orphaned.out))
     folder.snakelm("exec", "convert", "results/orphaned", "early", "--to", "hf")
     assert (folder.root / "early/model.safetensors").exists()
@@ -133,10 +141,13 @@ def test_jobs_that_end_while_a_new_workflow_takes_them_over_are_not_repeated(fol
         run.wait_for_steps(1)
     os.kill(*folder.workflows(), signal.SIGKILL)
 
+    slurm = SlowSlurm(folder)
+    endings = {run: f"rm -f results/{run.name}/slow" for run in finishing}
+    endings[cancelled] = f"scancel --quiet {cancelled.job_id()}"
     # The first ends once Snakemake has found its output missing and has locked the folder.
-    answer_late(folder, "squeue", "ls .snakemake/locks/* >/dev/null 2>&1", finishing[:1])
+    slurm.hold("squeue", "ls .snakemake/locks/* >/dev/null 2>&1", {runs[0]: endings.pop(runs[0])})
     # Of the others, one ends while it is being taken over, and two before their turn has come.
-    answer_late(folder, "scontrol", '[ "$1" = update ]', finishing[1:], [cancelled])
+    slurm.hold("scontrol", '[ "$1" = update ]', endings)
     output = folder.snakemake(*PROFILE, "--jobs=1", *targets, status=1)
 
     (job,) = cancelled.jobs()
@@ -147,6 +158,23 @@ def test_jobs_that_end_while_a_new_workflow_takes_them_over_are_not_repeated(fol
         assert folder.read_json(f"results/{run.name}/trained.json")["steps"] == STEPS
 
 
+def test_a_job_that_may_not_requeue_itself_is_submitted_again(folder, lab, tiny):
+    slow_site(folder)
+    run, slurm = Run(folder, lab, tiny, "barred"), SlowSlurm(folder)
+    folder.snakelm("run", "--detach", *PROFILE, "results/barred/trained.json")
+    run.wait_for_steps(1)
+    lab.run("scontrol", "update", f"JobId={run.job_id()}", "Requeue=0")
+    # It still runs when snakelm asks about it, and has failed when the executor does.
+    stop = f"scancel --quiet --signal=USR1 {run.job_id()} 2>/dev/null"
+    slurm.hold("squeue", 'echo "$*" | grep -q -e --name', {run: stop})
+    wait_until(lambda: run.jobs()[0]["JobState"] == "FAILED", period=1)
+    run.hurry()
+    wait_until(lambda: not folder.workflows(), period=2)
+
+    assert [job["JobState"] for job in run.jobs()] == ["FAILED", "COMPLETED"]
+    assert len(curve(run.out)) == STEPS
+
+
 def test_neither_a_real_failure_nor_a_cancelled_job_is_queued_again(folder, lab, tiny):
     slow_site(folder)
     diverging = Run(folder, lab, tiny, "diverging", train={"lr": 1e9, "divergence_steps": 2})
@@ -154,7 +182,7 @@ def test_neither_a_real_failure_nor_a_cancelled_job_is_queued_again(folder, lab,
     targets = [f"results/{name}/trained.json" for name in ("diverging", "cancelled")]
     folder.snakelm("run", "--detach", *PROFILE, *targets)
     wait_until(lambda: saved_steps(cancelled.out))
-    lab.run("scancel", cancelled.jobs()[0]["JobId"])
+    lab.run("scancel", cancelled.job_id())
     wait_until(lambda: not folder.workflows(), period=2)
 
     states = [(job["JobState"], job["Restarts"]) for job in diverging.jobs() + cancelled.jobs()]

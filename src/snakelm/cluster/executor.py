@@ -26,6 +26,7 @@ def correct_executor() -> None:
 
     adopt_jobs(plugin.Executor)
     _notice_every_end(plugin.Executor)
+    _go_on_after_progress(plugin.Executor)
 
 
 @cache
@@ -56,13 +57,11 @@ def _notice_every_end(executor: Any) -> None:
                 number, state = each.external_jobid, states.get(each.external_jobid, "forgotten")
                 # A job that is being requeued passes through such states too.
                 has_lasted, previous[number] = previous.get(number) == state, state
-                has_failed = state in ("FAILED", "TIMEOUT", "forgotten")
                 if (state == "PREEMPTED" and has_lasted) or (
-                    has_failed and resubmit_note(number).exists()
+                    state == "forgotten" and resubmit_note(number).exists()
                 ):
                     others.remove(each)
-                    say(f"Job {number} ended as {state} with work left. Submitting another.")
-                    self._job_submission_executor.submit(self.run_job, each.job)
+                    _submit_again(self, each, state)
                 elif state == "forgotten" and has_lasted:
                     others.remove(each)
                     self.report_job_success(each)  # Snakemake then looks for its outputs
@@ -72,3 +71,22 @@ def _notice_every_end(executor: Any) -> None:
         self.next_seconds_between_status_checks = pause
 
     executor.check_active_jobs = check_active_jobs
+
+
+def _go_on_after_progress(executor: Any) -> None:
+    """It would give up on a job that has earned another attempt and could not requeue itself."""
+    report = executor.report_job_error
+
+    def report_job_error(self: Any, failed: Any, *arguments: Any, **options: Any) -> None:
+        if (number := failed.external_jobid) and resubmit_note(number).exists():
+            with suppress(UserError):
+                if (state := job_states().get(number)) in ("FAILED", "TIMEOUT"):
+                    return _submit_again(self, failed, state)
+        return report(self, failed, *arguments, **options)
+
+    executor.report_job_error = report_job_error
+
+
+def _submit_again(executor: Any, ended: Any, state: str) -> None:
+    say(f"Job {ended.external_jobid} ended as {state} with work left. Submitting another.")
+    executor._job_submission_executor.submit(executor.run_job, ended.job)
