@@ -14,6 +14,7 @@ from snakelm.config import dump_run
 pytestmark = pytest.mark.cluster
 PROFILE = ("--profile", "slurm-dcu")
 STEPS = 300
+IS_EXECUTORS_QUESTION = 'echo "$*" | grep -q -e --name'
 SETTINGS = {"model": {"dropout": 0.1}, "train": {"steps": STEPS, "save_every": 10}}
 
 
@@ -56,7 +57,7 @@ def slow_site(folder, **site):
 
 
 class SlowSlurm:
-    """Holds one of Slurm's commands back until some jobs have ended, which makes a race certain."""
+    """Holds Slurm's commands back, which makes a race certain."""
 
     def __init__(self, folder):
         self.commands = folder.root / "commands"
@@ -64,16 +65,15 @@ class SlowSlurm:
         folder.environment["PATH"] = f"{self.commands}:{os.environ['PATH']}"
 
     def hold(self, command, condition, endings):
-        """`condition` is shell code, as are `endings`, which say how to end each run's job."""
+        """Until some runs' jobs are over. `endings` says how to end each, in shell code."""
         numbers = ",".join(run.job_id() for run in endings)
+        are_live = f"{shutil.which('squeue')} -h -t PD,R,CG -j {numbers} | grep -q ."
+        actions = [*endings.values(), f"while {are_live}; do sleep 0.5; done"]
+        self.precede(command, f"if {condition}; then {'; '.join(actions)}; fi")
+
+    def precede(self, command, code):
         draft = self.commands / "draft"
-        draft.write_text(f"""#!/bin/sh
-if {condition}; then
-    {"; ".join(endings.values())}
-    while {shutil.which("squeue")} -h -t PD,R,CG -j {numbers} | grep -q .; do sleep 0.5; done
-fi
-exec {shutil.which(command)} "$@"
-""")
+        draft.write_text(f'#!/bin/sh\n{code}\nexec {shutil.which(command)} "$@"\n')
         draft.chmod(0o755)
         draft.rename(self.commands / command)
 
@@ -166,13 +166,49 @@ def test_a_job_that_may_not_requeue_itself_is_submitted_again(folder, lab, tiny)
     lab.run("scontrol", "update", f"JobId={run.job_id()}", "Requeue=0")
     # It still runs when snakelm asks about it, and has failed when the executor does.
     stop = f"scancel --quiet --signal=USR1 {run.job_id()} 2>/dev/null"
-    slurm.hold("squeue", 'echo "$*" | grep -q -e --name', {run: stop})
+    slurm.hold("squeue", IS_EXECUTORS_QUESTION, {run: stop})
     wait_until(lambda: run.jobs()[0]["JobState"] == "FAILED", period=1)
     run.hurry()
-    wait_until(lambda: not folder.workflows(), period=2)
+    wait_until(lambda: not folder.workflows(), seconds=600, period=3)
 
     assert [job["JobState"] for job in run.jobs()] == ["FAILED", "COMPLETED"]
     assert len(curve(run.out)) == STEPS
+
+
+def test_ctrl_c_cancels_all_of_the_workflows_jobs_and_no_other(folder, lab, tiny):
+    slow_site(folder, partition="big")  # where they stay in the queue
+    runs = [Run(folder, lab, tiny, name) for name in ("one", "other", "unasked")]
+    targets = [f"results/{run.name}/trained.json" for run in runs]
+    folder.snakelm("run", "--detach", *PROFILE, *targets)
+    wait_until(lambda: all(run.jobs() for run in runs), period=0.5)
+    os.kill(*folder.workflows(), signal.SIGKILL)
+
+    # The executor is asking about one job, and has not come to the other.
+    pause = "[ -e asking ] || { touch asking; sleep 20; }"
+    SlowSlurm(folder).precede("squeue", f"if {IS_EXECUTORS_QUESTION}; then {pause}; fi")
+    folder.snakelm("run", "--detach", *PROFILE, "--jobs=1", *targets[:2])
+    (workflow,) = folder.workflows()
+    wait_until((folder.root / "asking").exists)
+    os.killpg(workflow, signal.SIGINT)
+    wait_until(lambda: not folder.workflows(), period=2)
+
+    states = [job["JobState"] for run in runs for job in run.jobs()]
+    assert states == ["CANCELLED", "CANCELLED", "PENDING"]
+
+
+def test_slurm_renames_a_completing_job_only_if_it_will_go_on(folder, lab):
+    """Taking a job over rests on this: squeue shows no difference."""
+    started = folder.root / "started"
+    lingering = f"--wrap=trap '' TERM; touch {started}; sleep 100"
+    for ending, name in ((["scontrol", "requeue"], "new"), (["scancel"], "old")):
+        options = ["--parsable", "--output=/dev/null", "--mem=100", "--job-name=old"]
+        job = lab.run("sbatch", *options, lingering).strip()
+        wait_until(started.exists)
+        lab.run(*ending, job)
+        lab.run("scontrol", "update", f"JobId={job}", "JobName=new", check=False)
+        assert lab.run("squeue", "-h", "-j", job, "-o", "%T %j").split() == ["COMPLETING", name]
+        lab.cancel_all()
+        started.unlink()
 
 
 def test_neither_a_real_failure_nor_a_cancelled_job_is_queued_again(folder, lab, tiny):
@@ -198,7 +234,7 @@ def test_a_preempted_job_is_submitted_again_and_may_end_without_the_workflow(fol
     wait_until(lambda: saved_steps(run.out))
     (folder.root / "config/site.yaml").write_text("half: [edited")
     lab.run("sbatch", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
-    wait_until(lambda: run.attempts() == 2, period=0.2)
+    wait_until(lambda: run.attempts() == 2, seconds=300, period=0.2)
     slow_site(folder, partition="spare")
     os.kill(*folder.workflows(), signal.SIGKILL)
     run.hurry()

@@ -1,5 +1,6 @@
 """Corrections to Snakemake's Slurm executor, whose version is pinned for their sake."""
 
+import re
 import shlex
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -7,9 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from snakelm.cluster.adoption import adopt_jobs
-from snakelm.cluster.slurm import job_states
-from snakelm.console import say
+from snakelm.cluster.adoption import adopt_jobs, label_of
+from snakelm.cluster.slurm import job_states, listed_jobs, slurm
+from snakelm.console import say, warn
 from snakelm.errors import UserError
 
 _LONGEST_PAUSE_SECONDS = 30  # between questions to Slurm
@@ -27,6 +28,7 @@ def correct_executor() -> None:
     adopt_jobs(plugin.Executor)
     _notice_every_end(plugin.Executor)
     _go_on_after_progress(plugin.Executor)
+    plugin.Executor.cancel = _cancel_every_job
 
 
 @cache
@@ -77,12 +79,11 @@ def _go_on_after_progress(executor: Any) -> None:
     """It would give up on a job that has earned another attempt and could not requeue itself."""
     report = executor.report_job_error
 
-    def report_job_error(self: Any, failed: Any, *arguments: Any, **options: Any) -> None:
-        if (number := failed.external_jobid) and resubmit_note(number).exists():
-            with suppress(UserError):
-                if (state := job_states().get(number)) in ("FAILED", "TIMEOUT"):
-                    return _submit_again(self, failed, state)
-        return report(self, failed, *arguments, **options)
+    def report_job_error(self: Any, failed: Any, msg: str | None = None, **options: Any) -> None:
+        state = re.search("status is: '(FAILED|TIMEOUT)'", msg or "")
+        if state and resubmit_note(failed.external_jobid).exists():
+            return _submit_again(self, failed, state[1])
+        return report(self, failed, msg, **options)
 
     executor.report_job_error = report_job_error
 
@@ -90,3 +91,20 @@ def _go_on_after_progress(executor: Any) -> None:
 def _submit_again(executor: Any, ended: Any, state: str) -> None:
     say(f"Job {ended.external_jobid} ended as {state} with work left. Submitting another.")
     executor._job_submission_executor.submit(executor.run_job, ended.job)
+
+
+def _cancel_every_job(executor: Any) -> None:
+    """It would miss the jobs that it is asking about, is submitting, or has yet to take over."""
+    labels = set(map(label_of, executor.workflow.dag.needrun_jobs()))
+    executor._job_submission_executor.shutdown(wait=False, cancel_futures=True)
+    _cancel(labels)
+    executor.shutdown()  # it waits for submissions that have begun
+    _cancel(labels)
+
+
+def _cancel(labels: set[str]) -> None:
+    try:
+        if numbers := [job.id for label, job in listed_jobs().items() if label in labels]:
+            slurm("scancel", "--quiet", *numbers)
+    except UserError as error:
+        warn(f"jobs may still be in the queue, as `snakelm status` would show: {error}")

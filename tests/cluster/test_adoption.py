@@ -1,0 +1,29 @@
+"""When a job that ended before a new workflow came to it has done its step."""
+
+import os
+
+import pytest
+
+from snakelm.cluster.adoption import are_outputs_good
+
+
+@pytest.mark.parametrize(
+    ("state", "output", "was_missing", "is_good"),
+    [
+        ("COMPLETED", "newer", False, True),
+        ("COMPLETED", "slow to show", True, True),
+        ("COMPLETED", "older", True, False),
+        ("FAILED", "newer", True, False),
+        (None, "newer", True, True),
+        ("COMPLETING", "newer", True, True),
+        (None, "newer", False, False),
+        (None, "older", True, False),
+        (None, "never made", True, False),
+    ],
+)
+def test_only_a_success_on_todays_inputs_counts(tmp_path, state, output, was_missing, is_good):
+    for name, time in {"older": 1, "input": 2, "newer": 3}.items():
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (time, time))
+    outputs, inputs = [str(tmp_path / output)], [str(tmp_path / "input")]
+    assert are_outputs_good(state, outputs, inputs, was_missing) is is_good
