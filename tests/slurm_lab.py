@@ -31,6 +31,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 MinJobAge=3600
+FirstJobId={first_job}
 MessageTimeout=60
 SlurmdTimeout=0
 KillWait=10
@@ -121,7 +122,9 @@ class Lab:
         root, host = self.root, socket.gethostname().partition(".")[0]
         # With cgroups a signal to a job reaches all of its processes, as on most clusters.
         tracking = "cgroup" if os.access("/sys/fs/cgroup/freezer", os.W_OK) else "linuxproc"
-        settings = {"root": root, "host": host, "tracking": tracking}
+        # Cgroups are named after job numbers, so labs that share them kill each other's jobs.
+        first_job = 1 + 1000 * secrets.randbelow(60_000)
+        settings = {"root": root, "host": host, "tracking": tracking, "first_job": first_job}
         self._write("slurm.conf", (CONFIGURATION + ACCOUNTING * accounting).format(**settings))
         self._write("cgroup.conf", "CgroupPlugin=cgroup/v1\n")
         self._write("gres.conf", "NodeName=dcu[1-2] Name=dcu Count=4 Flags=CountOnly\n")
