@@ -109,7 +109,7 @@ def test_a_replayed_layer_calls_nothing_but_c():
         stage(cache.first_tokens, cache=cache)
         cache.advance()
         graph.record(lambda: stage(cache.first_tokens[:, :1], cache=cache))
-        return sum(call.func.__name__ == "_again" for call in graph._calls)
+        return len(graph._calls)
 
     assert calls_to_pytorch(2) == calls_to_pytorch(4) > 0
 

@@ -2,7 +2,7 @@
 //
 // A block is [keys, TILE]: a vector's lanes are queries. So any head size fills the vectors, and a
 // softmax needs no sum across lanes. All arithmetic is in fp32.
-#include "vectors.h"
+#include "threads.h"
 
 enum { VECTORS = LANES / 4, TILE = VECTORS * LANES, ROWS = 6, BLOCK = 8 * ROWS, ROWS_AHEAD = 8 };
 
@@ -44,6 +44,7 @@ typedef struct {
     const Array *query, *key, *value, *context, *by_offset, *padding, *earliest, *seed;
     bool causal;
     float scale, dropout;
+    const Array *out, *totals, *grad_out, *grad_query, *grad_key, *grad_value, *grad_bias;
 } Problem;
 
 // One query head of one sample, with its KV head copied to where its numbers lie close together.
@@ -69,25 +70,20 @@ typedef struct {
 static Head new_head(const Problem *p) {
     Head head = {p, .queries = p->query->size[2], .keys = p->key->size[2], .size = p->key->size[3]};
     head.width = round_up(head.size, LANES);
-    head.key = zeros((head.keys + ROWS) * head.width);
-    head.value = zeros((head.keys + ROWS) * head.width);
-    head.padding = zeros(head.keys);
-    head.bias = zeros(head.queries + head.keys + TILE);
-    head.earliest = (int32_t *)zeros(head.queries + TILE);
-    head.scores = zeros(BLOCK * TILE);
+    head.key = scratch_floats((head.keys + ROWS) * head.width);
+    head.value = scratch_floats((head.keys + ROWS) * head.width);
+    memset(head.key + head.keys * head.width, 0, 4 * ROWS * head.width);
+    memset(head.value + head.keys * head.width, 0, 4 * ROWS * head.width);
+    head.padding = scratch_zeros(head.keys);
+    head.bias = scratch_zeros(head.queries + head.keys + TILE);
+    head.earliest = (int32_t *)scratch_zeros(head.queries + TILE);
+    head.scores = scratch_zeros(BLOCK * TILE);
     return head;
 }
 
-static void free_head(Head *head) {
-    free(head->key), free(head->value), free(head->padding), free(head->bias), free(head->scores);
-    free(head->earliest);
-}
-
 static Tile new_tile(const Head *head) {
-    return (Tile){zeros(TILE * head->width), zeros((head->width + ROWS) * TILE)};
+    return (Tile){scratch_zeros(TILE * head->width), scratch_zeros((head->width + ROWS) * TILE)};
 }
-
-static void free_tile(Tile tile) { free(tile.rows), free(tile.columns); }
 
 INLINE Words scrambled(Words x) {
     x = (x ^ x >> 16) * 0x85ebca6bu;  // MurmurHash3's finaliser
@@ -251,33 +247,37 @@ static void forward_tile(const Head *head, Tile query, Tile out, long first, flo
     }
 }
 
+INLINE long grain_of_heads(const Problem *p) {
+    return grain_of(p->query->size[2] * p->key->size[2] * p->key->size[3]);
+}
+
+static void forward_heads(const void *context, long first_head, long end) {
+    const Problem *p = context;
+    Head head = new_head(p);
+    Tile queries = new_tile(&head), result = new_tile(&head);
+    float top[TILE], sum[TILE];
+    for (long task = first_head; task < end; task++) {
+        read_head(&head, task);
+        for (long first = 0; first < head.queries; first += TILE) {
+            read_tile(&head, queries, p->query, first, p->scale);
+            forward_tile(&head, queries, result, first, top, sum);
+            for (long q = 0; q < least(TILE, head.queries - first); q++) {
+                *(float *)at3(p->totals, head.sample, head.number, first + q) =
+                    top[q] + logf(sum[q]);
+                sum[q] = 1 / sum[q];
+            }
+            write_tile(&head, result, p->out, first, sum);
+        }
+    }
+}
+
 // `totals` is [batch, heads, queries], and gets each query's log-sum-exp.
 void attend(const Array *query, const Array *key, const Array *value, const Array *context,
             const Array *by_offset, const Array *padding, const Array *earliest, const Array *seed,
             int64_t causal, float scale, float dropout, const Array *out, const Array *totals) {
-    Problem p = {query,    key,  value,  context, by_offset, padding,
-                 earliest, seed, causal, scale,   dropout};
-#pragma omp parallel
-    {
-        Head head = new_head(&p);
-        Tile queries = new_tile(&head), result = new_tile(&head);
-        float top[TILE], sum[TILE];
-#pragma omp for schedule(dynamic) nowait
-        for (long task = 0; task < query->size[0] * query->size[1]; task++) {
-            read_head(&head, task);
-            for (long first = 0; first < head.queries; first += TILE) {
-                read_tile(&head, queries, query, first, scale);
-                forward_tile(&head, queries, result, first, top, sum);
-                for (long q = 0; q < least(TILE, head.queries - first); q++) {
-                    *(float *)at3(totals, head.sample, head.number, first + q) =
-                        top[q] + logf(sum[q]);
-                    sum[q] = 1 / sum[q];
-                }
-                write_tile(&head, result, out, first, sum);
-            }
-        }
-        free_head(&head), free_tile(queries), free_tile(result);
-    }
+    Problem p = {query, key,    value, context, by_offset, padding, earliest,
+                 seed,  causal, scale, dropout, out,       totals};
+    parallel_for(query->size[0] * query->size[1], grain_of_heads(&p), forward_heads, &p);
 }
 
 typedef struct {
@@ -330,6 +330,41 @@ static void write_keys(const Head *head, float *from, const Array *to) {
     memset(from, 0, 4 * (head->keys + ROWS) * head->width);
 }
 
+static void backward_heads(const void *context, long first_head, long end) {
+    const Problem *p = context;
+    long group = p->query->size[1] / p->key->size[1];
+    Head head = new_head(p);
+    long room = (head.keys + ROWS) * head.width, offsets = head.queries + head.keys - 1;
+    Tile queries = new_tile(&head), result = new_tile(&head);
+    Gradients grad = {new_tile(&head), new_tile(&head), scratch_zeros(room), scratch_zeros(room),
+                      scratch_zeros(offsets + TILE), scratch_zeros(BLOCK * TILE)};
+    float total[TILE], mean[TILE], scales[TILE];
+    for (long q = 0; q < TILE; q++) scales[q] = p->scale;
+    for (long task = first_head; task < end; task++) {
+        read_head(&head, task);
+        for (long first = 0; first < head.queries; first += TILE) {
+            read_tile(&head, queries, p->query, first, p->scale);
+            read_rows(&head, result.rows, p->out, first);
+            read_tile(&head, grad.out, p->grad_out, first, 1);
+            for (long q = 0; q < TILE; q++) {
+                const char *saved = at3(p->totals, head.sample, head.number, first + q);
+                total[q] = first + q < head.queries ? *(const float *)saved : INFINITY;
+                Floats sums = all(0);
+                for (long i = q * head.width; i < (q + 1) * head.width; i += LANES)
+                    sums += load(FP32, result.rows, i) * load(FP32, grad.out.rows, i);
+                mean[q] = sum_of(sums);
+            }
+            backward_tile(&head, grad, queries, first, total, mean);
+            write_tile(&head, grad.query, p->grad_query, first, scales);
+        }
+        if (task % group == group - 1)
+            write_keys(&head, grad.key, p->grad_key), write_keys(&head, grad.value, p->grad_value);
+        for (long i = 0; p->grad_bias && i < offsets; i++)
+            *(float *)at3(p->grad_bias, head.sample, head.number, i) = grad.bias[offsets - 1 - i];
+        memset(grad.bias, 0, 4 * (offsets + TILE));
+    }
+}
+
 // `grad_bias` is [batch, heads, offsets], in fp32.
 void attend_backward(const Array *query, const Array *key, const Array *value, const Array *context,
                      const Array *by_offset, const Array *padding, const Array *earliest,
@@ -337,45 +372,10 @@ void attend_backward(const Array *query, const Array *key, const Array *value, c
                      const Array *out, const Array *totals, const Array *grad_out,
                      const Array *grad_query, const Array *grad_key, const Array *grad_value,
                      const Array *grad_bias) {
-    Problem p = {query,    key,  value,  context, by_offset, padding,
-                 earliest, seed, causal, scale,   dropout};
-    long group = query->size[1] / key->size[1];
-#pragma omp parallel
-    {
-        Head head = new_head(&p);
-        long room = (head.keys + ROWS) * head.width, offsets = head.queries + head.keys - 1;
-        Tile queries = new_tile(&head), result = new_tile(&head);
-        Gradients grad = {new_tile(&head), new_tile(&head),        zeros(room),
-                          zeros(room),     zeros(offsets + TILE), zeros(BLOCK * TILE)};
-        float total[TILE], mean[TILE], scales[TILE];
-        for (long q = 0; q < TILE; q++) scales[q] = scale;
-        // A thread takes all the query heads of a KV head, and adds up its gradients over them.
-#pragma omp for schedule(dynamic, group) nowait
-        for (long task = 0; task < query->size[0] * query->size[1]; task++) {
-            read_head(&head, task);
-            for (long first = 0; first < head.queries; first += TILE) {
-                read_tile(&head, queries, query, first, scale);
-                read_rows(&head, result.rows, out, first);
-                read_tile(&head, grad.out, grad_out, first, 1);
-                for (long q = 0; q < TILE; q++) {
-                    const char *saved = at3(totals, head.sample, head.number, first + q);
-                    total[q] = first + q < head.queries ? *(const float *)saved : INFINITY;
-                    Floats sums = all(0);
-                    for (long i = q * head.width; i < (q + 1) * head.width; i += LANES)
-                        sums += load(FP32, result.rows, i) * load(FP32, grad.out.rows, i);
-                    mean[q] = sum_of(sums);
-                }
-                backward_tile(&head, grad, queries, first, total, mean);
-                write_tile(&head, grad.query, grad_query, first, scales);
-            }
-            if (task % group == group - 1)
-                write_keys(&head, grad.key, grad_key), write_keys(&head, grad.value, grad_value);
-            for (long i = 0; grad_bias && i < offsets; i++)
-                *(float *)at3(grad_bias, head.sample, head.number, i) = grad.bias[offsets - 1 - i];
-            memset(grad.bias, 0, 4 * (offsets + TILE));
-        }
-        free_head(&head), free_tile(queries), free_tile(result);
-        free_tile(grad.out), free_tile(grad.query);
-        free(grad.key), free(grad.value), free(grad.bias), free(grad.scores);
-    }
+    Problem p = {query,      key,      value,      context,  by_offset, padding, earliest,
+                 seed,       causal,   scale,      dropout,  out,       totals,  grad_out,
+                 grad_query, grad_key, grad_value, grad_bias};
+    // A task has all the query heads of a KV head, and adds up its gradients over them.
+    long grain = round_up(grain_of_heads(&p), query->size[1] / key->size[1]);
+    parallel_for(query->size[0] * query->size[1], grain, backward_heads, &p);
 }

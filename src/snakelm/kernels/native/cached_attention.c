@@ -1,5 +1,5 @@
 // A decoding step's attention to the keys and values in the cache.
-#include "vectors.h"
+#include "threads.h"
 
 float softmax_row(float *scores, long n);
 
@@ -27,6 +27,35 @@ INLINE void attend_once(Type type, const float *query, const char *keys, const c
     }
 }
 
+typedef struct {
+    const Array *query, *keys, *values, *masked, *out;
+} Step;
+
+static void attend_heads(const void *context, long first, long end) {
+    const Step *p = context;
+    const Array *query = p->query, *keys = p->keys, *values = p->values;
+    const Array *masked = p->masked, *out = p->out;
+    long heads = query->size[1], beams = query->size[2], size = query->size[3];
+    long slots = keys->size[2], padded = round_up(size, LANES), kv_heads = keys->size[1];
+    Type type = keys->type;
+    float *wide = scratch_floats(padded), *result = scratch_floats(padded);
+    float *scores = scratch_floats(slots);
+    long *seen = scratch(sizeof(long) * slots);
+    for (long task = first; task < end; task++) {
+        long b = task / heads, h = task % heads, kv_head = h / (heads / kv_heads);
+        const char *k = at2(keys, b, kv_head), *v = at2(values, b, kv_head);
+        for (long beam = 0; beam < beams; beam++) {
+            long count = 0;
+            for (long slot = 0; slot < slots; slot++)
+                if (!masked || !*at3(masked, b, beam, slot)) seen[count++] = slot;
+            widen(wide, type, at3(query, b, h, beam), size);
+            if (type == FP32) attend_once(FP32, wide, k, v, size, seen, count, scores, result);
+            else attend_once(type, wide, k, v, size, seen, count, scores, result);
+            narrow(type, at3(out, b, h, beam), result, size);
+        }
+    }
+}
+
 // The first three and `out` are [batch, heads, beams, size]; `keys` and `values` have slots for
 // beams. Each beam's key and value go to its `newest` slot. `masked` is [batch, beams, slots].
 // Neighbouring query heads may share a KV head, which the first then brings into a core's cache.
@@ -34,8 +63,7 @@ void attend_to_cache(const Array *query, const Array *key, const Array *value, c
                      const Array *values, const Array *newest, const Array *masked,
                      const Array *out) {
     long heads = query->size[1], beams = query->size[2], size = query->size[3];
-    long slots = keys->size[2], padded = round_up(size, LANES);
-    long kv_heads = keys->size[1];
+    long slots = keys->size[2], kv_heads = keys->size[1];
     Type type = keys->type;
     for (long n = 0; n < query->size[0] * kv_heads * beams; n++) {
         long b = n / beams / kv_heads, h = n / beams % kv_heads, beam = n % beams;
@@ -43,25 +71,6 @@ void attend_to_cache(const Array *query, const Array *key, const Array *value, c
         memcpy(at3(keys, b, h, slot), at3(key, b, h, beam), bytes_of(type, size));
         memcpy(at3(values, b, h, slot), at3(value, b, h, beam), bytes_of(type, size));
     }
-#pragma omp parallel if (query->size[0] * heads * slots * size > 1 << 14)
-    {
-        float *wide = zeros(2 * padded + slots), *result = wide + padded, *scores = result + padded;
-        long *seen = (long *)zeros(2 * slots);
-#pragma omp for nowait
-        for (long task = 0; task < query->size[0] * heads; task++) {
-            long b = task / heads, h = task % heads, kv_head = h / (heads / kv_heads);
-            const char *k = at2(keys, b, kv_head), *v = at2(values, b, kv_head);
-            for (long beam = 0; beam < beams; beam++) {
-                long count = 0;
-                for (long slot = 0; slot < slots; slot++)
-                    if (!masked || !*at3(masked, b, beam, slot)) seen[count++] = slot;
-                widen(wide, type, at3(query, b, h, beam), size);
-                if (type == FP32) attend_once(FP32, wide, k, v, size, seen, count, scores, result);
-                else attend_once(type, wide, k, v, size, seen, count, scores, result);
-                narrow(type, at3(out, b, h, beam), result, size);
-            }
-        }
-        free(wide);
-        free(seen);
-    }
+    Step step = {query, keys, values, masked, out};
+    parallel_for(query->size[0] * heads, grain_of(slots * size), attend_heads, &step);
 }

@@ -1,8 +1,6 @@
 // Matmuls of large fp32 matrices. A block of the right one stays in a core's second cache, while
 // strips of the left one pass through its first.
-#include <omp.h>
-
-#include "vectors.h"
+#include "threads.h"
 
 enum {
     ROWS = 6,  // of a strip
@@ -111,46 +109,54 @@ static void strip_by_block(Target c, Strip a, const float *block, long rows, lon
     }
 }
 
+typedef struct {
+    const Array *left, *right, *start, *out;
+    long height, width, reach;  // of a task's part of `out`, and of a block along the sum
+} Gemm;
+
+static void multiply_tile(const void *context, long task, long end) {
+    static const float nothing[MORE_COLUMNS];
+    const Gemm *p = context;
+    const Array *left = p->left, *right = p->right, *start = p->start, *out = p->out;
+    long m = out->size[0], n = out->size[1], k = left->size[1];
+    long height = p->height, width = p->width, reach = p->reach, across = divide_up(n, width);
+    float *block = scratch_floats(DEPTH * width);
+    float *band = scratch_floats(DEPTH * BAND / ROWS * SLOT);
+    long top = task / across * height, bottom = least(top + height, m);
+    long first = task % across * width, columns = least(width, n - first);
+    for (long from = 0; from < k; from += reach) {
+        long depth = least(reach, k - from);
+        copy_block(block, (float *)at2(right, from, first), right->stride[0] / 4,
+                   right->stride[1] / 4, depth, columns);
+        for (long i = top; i < bottom; i += ROWS) {
+            Strip a = {(float *)at2(left, i, from), left->stride[0] / 4,
+                       left->stride[1] / 4};
+            long place = a.step == 1 ? 0 : (i - top) % BAND, rows = least(ROWS, bottom - i);
+            if (a.step != 1 || rows < ROWS) {
+                if (!place) copy_band(band, a, least(BAND, bottom - i), depth);
+                a = (Strip){band + place / ROWS * depth * SLOT, 1, SLOT};
+            }
+            const Array *before = from ? out : start;
+            Target c = {(float *)at2(out, i, first), out->stride[0] / 4, nothing, 0};
+            if (before) {
+                c.start = (float *)at2(before, i, first);
+                c.start_row = before->stride[0] / 4;
+            }
+            strip_by_block(c, a, block, rows, columns, depth);
+        }
+    }
+}
+
 // out = start + left @ right. Each has a dense axis, which for `start` and `out` is the last.
 void multiply_matrices(const Array *left, const Array *right, const Array *start,
                        const Array *out) {
-    static const float nothing[MORE_COLUMNS];
-    long m = out->size[0], n = out->size[1], k = left->size[1], threads = omp_get_max_threads();
+    long m = out->size[0], n = out->size[1], k = left->size[1], threads = thread_count();
     long widest = left->stride[1] == 4 ? COLUMNS : MORE_COLUMNS;
     long width = round_up(divide_up(n, divide_up(n, widest)), PANEL), across = divide_up(n, width);
     long down = divide_up(m, MOST_ROWS);
     while (across * down % threads && across * down < 8 * threads && m / down > BAND) down++;
     long height = round_up(divide_up(m, down), ROWS), reach = divide_up(k, divide_up(k, DEPTH));
     down = divide_up(m, height);
-#pragma omp parallel
-    {
-        float *block = zeros(DEPTH * width), *band = zeros(DEPTH * BAND / ROWS * SLOT);
-#pragma omp for schedule(dynamic) nowait
-        for (long task = 0; task < across * down; task++) {
-            long top = task / across * height, bottom = least(top + height, m);
-            long first = task % across * width, columns = least(width, n - first);
-            for (long from = 0; from < k; from += reach) {
-                long depth = least(reach, k - from);
-                copy_block(block, (float *)at2(right, from, first), right->stride[0] / 4,
-                           right->stride[1] / 4, depth, columns);
-                for (long i = top; i < bottom; i += ROWS) {
-                    Strip a = {(float *)at2(left, i, from), left->stride[0] / 4,
-                               left->stride[1] / 4};
-                    long place = a.step == 1 ? 0 : (i - top) % BAND, rows = least(ROWS, bottom - i);
-                    if (a.step != 1 || rows < ROWS) {
-                        if (!place) copy_band(band, a, least(BAND, bottom - i), depth);
-                        a = (Strip){band + place / ROWS * depth * SLOT, 1, SLOT};
-                    }
-                    const Array *before = from ? out : start;
-                    Target c = {(float *)at2(out, i, first), out->stride[0] / 4, nothing, 0};
-                    if (before) {
-                        c.start = (float *)at2(before, i, first);
-                        c.start_row = before->stride[0] / 4;
-                    }
-                    strip_by_block(c, a, block, rows, columns, depth);
-                }
-            }
-        }
-        free(block), free(band);
-    }
+    Gemm gemm = {left, right, start, out, height, width, reach};
+    parallel_for(across * down, 1, multiply_tile, &gemm);
 }

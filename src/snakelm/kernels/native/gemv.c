@@ -1,5 +1,5 @@
 // Matmuls of a few rows with a weight, at the rate at which memory supplies it.
-#include "vectors.h"
+#include "threads.h"
 
 // A core reads memory fastest from several places at once, so a tile's rows lie far apart.
 enum { FEW_STREAMS = LANES / 2, STREAMS = 12, PAIR = 2, MOST_PAIRED = 4 };
@@ -85,11 +85,10 @@ INLINE void by_lanes(const Gemv *p, Type type, Tile tile) {
         finish(p, tile.row + s * tile.gap, tile.first, w[s], least(LANES, p->tokens - tile.first));
 }
 
-INLINE void share_of_rows(const Gemv *p, Type type) {
+INLINE void tiles_of(const Gemv *p, Type type, long first, long end) {
     long tokens = p->tokens, streams = tokens > MOST_PAIRED ? STREAMS : FEW_STREAMS;
-    long gap = p->weight->size[0] / streams, spare = p->weight->size[0] % streams;
-#pragma omp for schedule(static) nowait
-    for (long n = 0; n < gap + spare; n++) {
+    long gap = p->weight->size[0] / streams;
+    for (long n = first; n < end; n++) {
         Tile tile = n < gap ? (Tile){n, gap, 0} : (Tile){n + gap * (streams - 1), 0, 0};
         for (; tokens > MOST_PAIRED && tile.first < tokens; tile.first += LANES)
             by_lanes(p, type, tile);
@@ -98,9 +97,18 @@ INLINE void share_of_rows(const Gemv *p, Type type) {
     }
 }
 
+static void multiply_tiles(const void *context, long first, long end) {
+    const Gemv *p = context;
+    if (p->weight->type == FP32) tiles_of(p, FP32, first, end);
+    else if (p->weight->type == FP16) tiles_of(p, FP16, first, end);
+    else if (p->weight->type == BF16) tiles_of(p, BF16, first, end);
+    else if (p->weight->size[1] == p->width) tiles_of(p, INT8, first, end);
+    else tiles_of(p, INT4, first, end);
+}
+
 static float *laid_out(const Array *x) {
     long tokens = x->size[0], width = x->size[1];
-    float *wide = zeros(width * (tokens > MOST_PAIRED ? round_up(tokens, LANES) : tokens));
+    float *wide = scratch_zeros(width * (tokens > MOST_PAIRED ? round_up(tokens, LANES) : tokens));
     for (long t = 0; t < tokens; t++) {
         float *lane = wide + (t - t % LANES) * width + t % LANES;
         if (tokens <= MOST_PAIRED) widen(wide + t * width, x->type, at(x, t), width);
@@ -115,22 +123,16 @@ void multiply(const Array *x, const Array *weight, const Array *scales, const Ar
     long width = x->size[1], group = scales ? width / scales->size[1] : width;
     float *wide = laid_out(x);
     Gemv gemv = {wide, x->size[0], width, group, weight, scales, bias, out};
-#pragma omp parallel if (weight->size[0] * width > 1 << 15)
-    {
-        if (weight->type == FP32) share_of_rows(&gemv, FP32);
-        else if (weight->type == FP16) share_of_rows(&gemv, FP16);
-        else if (weight->type == BF16) share_of_rows(&gemv, BF16);
-        else if (weight->size[1] == width) share_of_rows(&gemv, INT8);
-        else share_of_rows(&gemv, INT4);
-    }
-    free(wide);
+    long rows = weight->size[0], streams = gemv.tokens > MOST_PAIRED ? STREAMS : FEW_STREAMS;
+    long tiles = rows / streams + rows % streams;
+    parallel_for(tiles, grain_of(streams * width / 2), multiply_tiles, &gemv);
 }
 
-// Each row as multiples of its scale, to within half of one.
-void round_rows(const Array *table, const Array *values, const Array *scales) {
+static void round_some(const void *context, long first, long end) {
+    const Array *const *arrays = context;
+    const Array *table = arrays[0], *values = arrays[1], *scales = arrays[2];
     long width = table->size[1];
-#pragma omp parallel for if (table->size[0] * width > 1 << 15)
-    for (long row = 0; row < table->size[0]; row++) {
+    for (long row = first; row < end; row++) {
         Floats most = all(1e-30f), not_finite = all(0);
         for (long i = 0; i < width; i += LANES) {
             Floats w = load(table->type, at(table, row), i);
@@ -148,12 +150,40 @@ void round_rows(const Array *table, const Array *values, const Array *scales) {
     }
 }
 
+// Each row as multiples of its scale, to within half of one.
+void round_rows(const Array *table, const Array *values, const Array *scales) {
+    const Array *arrays[] = {table, values, scales};
+    parallel_for(table->size[0], grain_of(table->size[1]), round_some, arrays);
+}
+
+typedef struct {
+    const Array *table, *slack, *out;
+    const float *x, *rough;
+    long token;
+    float size, floor;
+} Candidates;
+
+static void refine_rows(const void *context, long first, long end) {
+    Candidates p = *(const Candidates *)context;
+    for (long row = first; row < end; row++) {
+        float logit = -INFINITY;
+        // Written so that a NaN is passed on.
+        if (!(p.rough[row] + p.size * get(FP32, p.slack->data, row) < p.floor)) {
+            Floats sums = all(0);
+            for (long i = 0; i < p.table->size[1]; i += LANES)
+                sums += load(p.table->type, at(p.table, row), i) * load(FP32, p.x, i);
+            logit = sum_of(sums);
+        }
+        put(p.out->type, at(p.out, p.token), row, logit);
+    }
+}
+
 // `rough` is x @ table.T to within a row's `slack` times the sum of x's magnitudes. `out` gets the
 // exact logits that could be the largest, or round to it at `epsilon`. The others become -inf.
 void refine(const Array *x, const Array *table, const Array *slack, const Array *rough,
             const Array *out, float epsilon) {
     long rows = table->size[0], width = table->size[1];
-    float *wide = zeros(width);
+    float *wide = scratch_zeros(width);
     for (long t = 0; t < x->size[0]; t++) {
         widen(wide, x->type, at(x, t), width);
         Floats magnitudes = all(0), floors = all(-INFINITY);
@@ -165,18 +195,7 @@ void refine(const Array *x, const Array *table, const Array *slack, const Array 
         }
         float floor = largest_of(floors);
         floor -= epsilon * fabsf(floor);
-#pragma omp parallel for schedule(static, 256) if (rows * width > 1 << 15)
-        for (long row = 0; row < rows; row++) {
-            float logit = -INFINITY;
-            // Written so that a NaN is passed on.
-            if (!(get(FP32, at(rough, t), row) + size * get(FP32, slack->data, row) < floor)) {
-                Floats sums = all(0);
-                for (long i = 0; i < width; i += LANES)
-                    sums += load(table->type, at(table, row), i) * load(FP32, wide, i);
-                logit = sum_of(sums);
-            }
-            put(out->type, at(out, t), row, logit);
-        }
+        Candidates p = {table, slack, out, wide, (float *)at(rough, t), t, size, floor};
+        parallel_for(rows, 1024, refine_rows, &p);
     }
-    free(wide);
 }

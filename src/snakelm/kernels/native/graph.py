@@ -1,13 +1,17 @@
 """A CPU's counterpart of a CUDA graph: a function's operations, to run again on the same memory.
 
 Each matmul pushes Python and PyTorch out of a core's caches, so a view or a small operation
-between two costs ten times its usual time. A replay has no views, and calls C directly.
+between two costs ten times its usual time. A replay has no views, and runs the kernels in C
+that follow one another in a single call.
 """
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -15,21 +19,27 @@ from torch.overrides import TorchFunctionMode
 from snakelm.kernels.native import library
 from snakelm.kernels.native.rows import REPLACEMENTS
 
-_ALLOCATING = {"empty", "empty_like", "new_empty"}
+_ALLOCATING = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 _DESCRIPTIONS = (int, torch.Size, torch.dtype, torch.device)
 _READING = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
 
 
 class CpuGraph(TorchFunctionMode):
-    """It records within `with`. As in a CUDA graph, what the host decided then stays decided."""
+    """As in a CUDA graph, what the host decided while it recorded stays decided.
+
+    And as there, an empty tensor that is made meanwhile has the memory of earlier ones. So it
+    holds nothing from one replay to the next.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[library.Call] = []
+        self._calls: list[Callable[[], object]] = []
+        self._pool = _Pool()
+        self._operands: dict[int, torch.UntypedStorage] = {}  # of the kernels, to keep them alive
 
     def record(self, function: Callable[[], Tensor]) -> Tensor:
         """Run it. `replay` then writes to the same result."""
-        with library.recording(self._calls), self:
+        with self:
             return function()
 
     def replay(self) -> None:
@@ -40,23 +50,54 @@ class CpuGraph(TorchFunctionMode):
         self, function: Any, _: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if function is library.call:  # it records itself
-            return function(*args)
+        if function is library.call:
+            return self._call_kernel(*args)
         if name in _READING:
             raise RuntimeError(f"a graph cannot read a tensor, as {name} does")
-        if (
-            function in REPLACEMENTS
-            and (result := REPLACEMENTS[function](*args, **kwargs)) is not None
-        ):
+        if function in REPLACEMENTS:
+            with self:
+                if (result := REPLACEMENTS[function](*args, **kwargs)) is not None:
+                    return result
+        if isinstance(result := function(*args, **kwargs), _DESCRIPTIONS):
             return result
-        call = partial(function, *args, **kwargs)
-        if isinstance(result := call(), _DESCRIPTIONS):
-            return result
+        if name in _ALLOCATING:
+            return self._pool.like(result)
         if result is None or _is_in_place(name) or kwargs.get("out") is not None:
-            self._calls.append(call)
-        elif name not in _ALLOCATING and _is_new(result, args):
-            self._calls.append(partial(_again, call, result))
+            self._calls.append(partial(function, *args, **kwargs))
+        elif _is_new(result, args):
+            self._calls.append(partial(_again, partial(function, *args, **kwargs), result))
         return result
+
+    def _call_kernel(self, name: str, *arguments: library.Argument) -> None:
+        call = library.Calls()
+        call.append(name, arguments)
+        call()
+        if self._calls and isinstance(self._calls[-1], library.Calls):
+            self._calls[-1].extend(call)
+        else:
+            self._calls.append(call)
+        for storage in map(Tensor.untyped_storage, _tensors(arguments)):
+            if storage.data_ptr() not in self._pool.blocks:
+                self._operands[id(storage)] = storage
+
+
+class _Pool:
+    """Memory that serves again once its tensor has died, so all layers use the same few blocks."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, np.ndarray] = {}  # by address
+        self._free: dict[int, list[np.ndarray]] = defaultdict(list)  # by bytes
+
+    def like(self, empty: Tensor) -> Tensor:
+        if not (empty.is_cpu and (size := empty.untyped_storage().nbytes())):
+            return empty
+        free = self._free[size]
+        block = free.pop() if free else torch.empty(size, dtype=torch.uint8).numpy()
+        lease = block[:]  # it lives as long as the tensor and its views
+        weakref.finalize(lease, free.append, block)
+        tensor = torch.frombuffer(lease, dtype=empty.dtype)
+        self.blocks[tensor.data_ptr()] = block
+        return tensor.as_strided(empty.shape, empty.stride())
 
 
 def _is_in_place(name: str) -> bool:
@@ -77,7 +118,7 @@ def _is_new(result: Any, args: Sequence[Any]) -> bool:
     return any(tensor.untyped_storage().data_ptr() not in given for tensor in made)
 
 
-def _again(call: library.Call, result: Any) -> None:
+def _again(call: Callable[[], object], result: Any) -> None:
     if isinstance(result, Tensor):
         result.copy_(call())  # type: ignore[arg-type]
     else:

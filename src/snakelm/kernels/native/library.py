@@ -5,13 +5,14 @@ import hashlib
 import os
 import platform
 import shlex
+import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,25 +25,50 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 WIDEST_VECTOR = 16  # in numbers
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ["-std=gnu11", "-O2", "-fopenmp", "-fPIC", "-shared"]
+_FLAGS = ["-std=gnu11", "-O2", "-fopenmp", "-fPIC", "-shared", "-Wl,-Bsymbolic"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": [*_AVX2, "-mavx512f"]}
 _COMPILE_SECONDS = 120
 # As `Type` in vectors.h. Masks and indices have one type each, which no kernel asks for.
 _TYPES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.int8))}
+# As in threads.c.
+_INTEGER, _REAL, _ARRAY = range(3)
+_MOST_INTEGERS, _MOST_REALS, _MOST_AXES = 24, 8, 4
 
 Argument = Tensor | int | float | None
-Call = Callable[[], object]
-_recordings: list[list[Call]] = []
 
 
-class _Array(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("type", ctypes.c_int64),
-        ("size", ctypes.c_int64 * 4),
-        ("stride", ctypes.c_int64 * 4),
-    )
+class Calls:
+    """Calls of kernels, which run one after another without returning to Python.
+
+    It has the tensors' addresses, and does not keep them alive.
+    """
+
+    def __init__(self) -> None:
+        self._words, self._uses_threads = array("q"), False
+
+    def append(self, name: str, arguments: Sequence[Argument]) -> None:
+        words, reals = [_address(_library(), name), len(arguments)], 0
+        for value in arguments:
+            if isinstance(value, Tensor):
+                words += _described(value)
+            elif isinstance(value, float):
+                words += _REAL, *struct.unpack("q", bytes(ctypes.c_float(value)) + bytes(4))
+                reals += 1
+            else:
+                words += _INTEGER, value or 0
+        if reals > _MOST_REALS or len(arguments) - reals > _MOST_INTEGERS:
+            raise ValueError(f"{name} has more arguments than threads.c passes on")
+        self._words.extend(words)
+
+    def extend(self, others: "Calls") -> None:
+        self._words += others._words
+        self._uses_threads |= others._uses_threads
+
+    def __call__(self) -> None:
+        torch.get_num_threads()  # a thread's first use of PyTorch sets OpenMP's count for it
+        run = _library().run  # type: ignore[union-attr]
+        self._uses_threads = run(*self._words.buffer_info(), self._uses_threads)
 
 
 def why_unavailable() -> str | None:
@@ -66,32 +92,26 @@ def supports(*tensors: Tensor) -> bool:
 def call(name: str, *arguments: Argument) -> None:
     if has_torch_function(arguments):  # a mode then sees this call, and not each size that it reads
         return handle_torch_function(call, arguments, name, *arguments)
-    torch.get_num_threads()  # a thread's first use of PyTorch sets OpenMP's count for it
-    bound = partial(getattr(_library(), name), *map(_converted, arguments))
-    bound()
-    if _recordings:
-        _recordings[-1].append(bound)
+    calls = Calls()
+    calls.append(name, arguments)
+    calls()
 
 
-@contextmanager
-def recording(calls: list[Call]) -> Iterator[None]:
-    """Append each call to `calls`, where it keeps its tensors alive and can be made again."""
-    _recordings.append(calls)
-    try:
-        yield
-    finally:
-        _recordings.pop()
+def _described(tensor: Tensor) -> list[int]:
+    """As `Array` in vectors.h."""
+    if tensor.dim() > _MOST_AXES:
+        raise ValueError(f"a kernel cannot take a tensor in the shape {tensor.shape}")
+    unused, strides = (
+        [0] * (_MOST_AXES - tensor.dim()),
+        map(tensor.itemsize.__mul__, tensor.stride()),
+    )
+    start = _ARRAY, tensor.data_ptr(), _TYPES.get(tensor.dtype, -1)
+    return [*start, *tensor.shape, *unused, *strides, *unused]
 
 
-def _converted(value: Argument) -> Any:
-    if value is None:
-        return None
-    if not isinstance(value, Tensor):
-        return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
-    strides = tuple(map(value.itemsize.__mul__, value.stride()))
-    array = _Array(value.data_ptr(), _TYPES.get(value.dtype, -1), tuple(value.shape), strides)
-    array.owner = value
-    return ctypes.byref(array)
+@cache
+def _address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 
 @cache
@@ -130,4 +150,7 @@ def _load(path: Path, command: list[str]) -> ctypes.CDLL:
                 errors="replace",
                 timeout=_COMPILE_SECONDS,
             )
-    return ctypes.CDLL(str(path))
+    library = ctypes.CDLL(str(path))
+    library.run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool
+    library.run.restype = ctypes.c_bool
+    return library

@@ -1,29 +1,68 @@
 // Operations on each row of a matrix.
-#include "vectors.h"
+#include "threads.h"
 
-#define IS_LARGE(matrix) ((matrix)->size[0] * (matrix)->size[1] > 1 << 14)
+// The arguments of whichever kernel.
+typedef struct {
+    const Array *in, *other, *gain, *bias, *out, *grad_out, *grad_in, *sums;
+    float epsilon;
+} Rows;
+
+static void by_rows(Task *task, Rows p) {
+    parallel_for(p.in->size[0], grain_of(p.in->size[1]), task, &p);
+}
+
+static void add_rows(const void *context, long first, long end) {
+    Rows p = *(const Rows *)context;
+    long n = p.in->size[1];
+    for (long row = first; row < end; row++) {
+        for (long i = 0; i < n; i += LANES) {
+            Floats x = load_within(p.in->type, at(p.in, row), i, n);
+            x += load_within(p.other->type, at(p.other, row), i, n);
+            store_within(p.out->type, at(p.out, row), i, n, x);
+        }
+    }
+}
 
 void add(const Array *a, const Array *b, const Array *out) {
-    long n = a->size[1];
-    for (long row = 0; row < a->size[0]; row++) {
+    by_rows(add_rows, (Rows){a, b, .out = out});
+}
+
+static void gelu_rows(const void *context, long first, long end) {
+    Rows p = *(const Rows *)context;
+    long n = p.in->size[1];
+    for (long row = first; row < end; row++) {
         for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(a->type, at(a, row), i, n);
-            x += load_within(b->type, at(b, row), i, n);
-            store_within(out->type, at(out, row), i, n, x);
+            Floats x = load_within(p.in->type, at(p.in, row), i, n);
+            Floats u = -1.5957691216f * (x + 0.044715f * x * x * x);
+            x = where(u > 60.0f, x * 0.0f, x / (1.0f + exponential(u)));
+            store_within(p.out->type, at(p.out, row), i, n, x);
         }
     }
 }
 
 // The tanh approximation.
 void gelu(const Array *in, const Array *out) {
-    long n = in->size[1];
-#pragma omp parallel for if (IS_LARGE(in))
-    for (long row = 0; row < in->size[0]; row++) {
+    by_rows(gelu_rows, (Rows){in, .out = out});
+}
+
+static void normalise_rows(const void *context, long first, long end) {
+    Rows p = *(const Rows *)context;
+    long n = p.in->size[1];
+    for (long row = first; row < end; row++) {
+        Floats sums = all(0), squares = all(0);
+        for (long i = 0; p.bias && i < n; i += LANES)
+            sums += load_within(p.in->type, at(p.in, row), i, n);
+        float mean = sum_of(sums) / n;
         for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(in->type, at(in, row), i, n);
-            Floats u = -1.5957691216f * (x + 0.044715f * x * x * x);
-            x = where(u > 60.0f, x * 0.0f, x / (1.0f + exponential(u)));
-            store_within(out->type, at(out, row), i, n, x);
+            Floats x = load_within(p.in->type, at(p.in, row), i, n) - mean;
+            squares += where(counting_from(i) < (int)n, x * x, all(0));
+        }
+        float factor = 1 / sqrtf(sum_of(squares) / n + p.epsilon);
+        for (long i = 0; i < n; i += LANES) {
+            Floats x = (load_within(p.in->type, at(p.in, row), i, n) - mean) * factor;
+            x *= load_within(p.gain->type, p.gain->data, i, n);
+            if (p.bias) x += load_within(p.bias->type, p.bias->data, i, n);
+            store_within(p.out->type, at(p.out, row), i, n, x);
         }
     }
 }
@@ -31,23 +70,29 @@ void gelu(const Array *in, const Array *out) {
 // LayerNorm or, without a bias, RMSNorm.
 void normalise(const Array *in, const Array *gain, const Array *bias, float epsilon,
                const Array *out) {
-    long n = in->size[1];
-#pragma omp parallel for if (IS_LARGE(in))
-    for (long row = 0; row < in->size[0]; row++) {
-        Floats sums = all(0), squares = all(0);
-        for (long i = 0; bias && i < n; i += LANES)
-            sums += load_within(in->type, at(in, row), i, n);
-        float mean = sum_of(sums) / n;
+    by_rows(normalise_rows, (Rows){in, .gain = gain, .bias = bias, .out = out, .epsilon = epsilon});
+}
+
+static void rms_norm_backward_rows(const void *context, long first, long end) {
+    Rows p = *(const Rows *)context;
+    long n = p.in->size[1], run = divide_up(p.in->size[0], p.sums->size[0]);
+    for (long row = first; row < end; row++) {
+        Floats squares = all(0), products = all(0);
         for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(in->type, at(in, row), i, n) - mean;
-            squares += where(counting_from(i) < (int)n, x * x, all(0));
+            Floats x = load_within(p.in->type, at(p.in, row), i, n);
+            Floats grad = load_within(p.grad_out->type, at(p.grad_out, row), i, n);
+            squares += x * x;
+            products += x * grad * load_within(p.gain->type, p.gain->data, i, n);
         }
-        float factor = 1 / sqrtf(sum_of(squares) / n + epsilon);
+        float factor = 1 / sqrtf(sum_of(squares) / n + p.epsilon);
+        float along = sum_of(products) * factor / n;
+        char *sums = at(p.sums, row / run);
         for (long i = 0; i < n; i += LANES) {
-            Floats x = (load_within(in->type, at(in, row), i, n) - mean) * factor;
-            x *= load_within(gain->type, gain->data, i, n);
-            if (bias) x += load_within(bias->type, bias->data, i, n);
-            store_within(out->type, at(out, row), i, n, x);
+            Floats x = load_within(p.in->type, at(p.in, row), i, n) * factor;
+            Floats grad = load_within(p.grad_out->type, at(p.grad_out, row), i, n);
+            store_within(FP32, sums, i, n, load_within(FP32, sums, i, n) + grad * x);
+            grad *= load_within(p.gain->type, p.gain->data, i, n);
+            store_within(p.grad_in->type, at(p.grad_in, row), i, n, (grad - x * along) * factor);
         }
     }
 }
@@ -56,27 +101,9 @@ void normalise(const Array *in, const Array *gain, const Array *bias, float epsi
 // that the result does not depend on the threads.
 void rms_norm_backward(const Array *in, const Array *gain, float epsilon, const Array *grad_out,
                        const Array *grad_in, const Array *grad_gains) {
-    long n = in->size[1], rows = in->size[0], run = divide_up(rows, grad_gains->size[0]);
-#pragma omp parallel for schedule(static, run) if (IS_LARGE(in))
-    for (long row = 0; row < rows; row++) {
-        Floats squares = all(0), products = all(0);
-        for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(in->type, at(in, row), i, n);
-            Floats grad = load_within(grad_out->type, at(grad_out, row), i, n);
-            squares += x * x;
-            products += x * grad * load_within(gain->type, gain->data, i, n);
-        }
-        float factor = 1 / sqrtf(sum_of(squares) / n + epsilon);
-        float along = sum_of(products) * factor / n;
-        char *sums = at(grad_gains, row / run);
-        for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(in->type, at(in, row), i, n) * factor;
-            Floats grad = load_within(grad_out->type, at(grad_out, row), i, n);
-            store_within(FP32, sums, i, n, load_within(FP32, sums, i, n) + grad * x);
-            grad *= load_within(gain->type, gain->data, i, n);
-            store_within(grad_in->type, at(grad_in, row), i, n, (grad - x * along) * factor);
-        }
-    }
+    Rows p = {in, .gain = gain, .grad_out = grad_out, grad_in, grad_gains, epsilon};
+    long rows = in->size[0];
+    if (rows) parallel_for(rows, divide_up(rows, grad_gains->size[0]), rms_norm_backward_rows, &p);
 }
 
 typedef struct {
@@ -92,31 +119,39 @@ INLINE Units units_at(const Array *in, long row, long first) {
     return (Units){value, gate, where(gate < -60.0f, all(0), 1.0f / (1.0f + exponential(-gate)))};
 }
 
-void swiglu(const Array *in, const Array *out) {
-    long n = out->size[1];
-#pragma omp parallel for if (IS_LARGE(in))
-    for (long row = 0; row < in->size[0]; row++) {
+static void swiglu_rows(const void *context, long first, long end) {
+    Rows p = *(const Rows *)context;
+    long n = p.out->size[1];
+    for (long row = first; row < end; row++) {
         for (long i = 0; i < n; i += LANES) {
-            Units u = units_at(in, row, i);
-            store_within(out->type, at(out, row), i, n, u.value * (u.gate * u.sigmoid));
+            Units u = units_at(p.in, row, i);
+            store_within(p.out->type, at(p.out, row), i, n, u.value * (u.gate * u.sigmoid));
+        }
+    }
+}
+
+void swiglu(const Array *in, const Array *out) {
+    by_rows(swiglu_rows, (Rows){in, .out = out});
+}
+
+static void swiglu_backward_rows(const void *context, long first, long end) {
+    Rows p = *(const Rows *)context;
+    long n = p.grad_out->size[1];
+    Ints in_turn = (counting_from(0) >> 1) + (counting_from(0) & 1) * LANES;
+    for (long row = first; row < end; row++) {
+        for (long i = 0; i < n; i += LANES) {
+            Units u = units_at(p.in, row, i);
+            Floats grad = load_within(p.grad_out->type, at(p.grad_out, row), i, n) * u.sigmoid;
+            Floats value = grad * u.gate, gate = grad * u.value * (1 + u.gate * (1 - u.sigmoid));
+            for (int half = 0; half < 2 && 2 * i + half * LANES < 2 * n; half++)
+                store_within(p.grad_in->type, at(p.grad_in, row), 2 * i + half * LANES, 2 * n,
+                             pick(value, gate, in_turn + half * LANES / 2));
         }
     }
 }
 
 void swiglu_backward(const Array *in, const Array *grad_out, const Array *grad_in) {
-    long n = grad_out->size[1];
-    Ints in_turn = (counting_from(0) >> 1) + (counting_from(0) & 1) * LANES;
-#pragma omp parallel for if (IS_LARGE(in))
-    for (long row = 0; row < in->size[0]; row++) {
-        for (long i = 0; i < n; i += LANES) {
-            Units u = units_at(in, row, i);
-            Floats grad = load_within(grad_out->type, at(grad_out, row), i, n) * u.sigmoid;
-            Floats value = grad * u.gate, gate = grad * u.value * (1 + u.gate * (1 - u.sigmoid));
-            for (int half = 0; half < 2 && 2 * i + half * LANES < 2 * n; half++)
-                store_within(grad_in->type, at(grad_in, row), 2 * i + half * LANES, 2 * n,
-                             pick(value, gate, in_turn + half * LANES / 2));
-        }
-    }
+    by_rows(swiglu_backward_rows, (Rows){in, .grad_out = grad_out, grad_in});
 }
 
 // Rounded before it is added to anything, so that the sum has the same bits as PyTorch's.
@@ -126,28 +161,38 @@ INLINE Floats product(Floats a, Floats b) {
     return result;
 }
 
+typedef struct {
+    const Array *in, *cosines, *sines, *out;
+    float sign;
+} Rotation;
+
+static void rotate_tokens(const void *context, long first, long end) {
+    Rotation p = *(const Rotation *)context;
+    long heads = p.in->size[2], all_heads = p.in->size[1] * heads, n = p.in->size[3] / 2;
+    long half = bytes_of(p.in->type, n);
+    for (long token = first; token < end; token++) {
+        long row = token % p.cosines->size[0];
+        for (long h = 0; h < all_heads; h++) {
+            const char *from = at3(p.in, token, h / heads, h % heads);
+            char *to = at3(p.out, token, h / heads, h % heads);
+            for (long i = 0; i < n; i += LANES) {
+                Floats c = load_within(FP32, at(p.cosines, row), i, n);
+                Floats s = load_within(FP32, at(p.sines, row), i, n) * p.sign;
+                Floats a = load_within(p.in->type, from, i, n);
+                Floats b = load_within(p.in->type, from + half, i, n);
+                store_within(p.in->type, to, i, n, product(a, c) - product(b, s));
+                store_within(p.in->type, to + half, i, n, product(b, c) + product(a, s));
+            }
+        }
+    }
+}
+
 // RoPE on [tokens, groups, heads, size], forwards or, with a `sign` of -1, back. `cosines` and
 // `sines` have a row for each token, or for each of one sample's.
 void rotate(const Array *in, const Array *cosines, const Array *sines, float sign,
             const Array *out) {
-    long heads = in->size[2], all_heads = in->size[1] * heads, n = in->size[3] / 2;
-    long half = bytes_of(in->type, n);
-#pragma omp parallel for if (in->size[0] * all_heads * n > 1 << 13)
-    for (long token = 0; token < in->size[0]; token++) {
-        long row = token % cosines->size[0];
-        for (long h = 0; h < all_heads; h++) {
-            const char *from = at3(in, token, h / heads, h % heads);
-            char *to = at3(out, token, h / heads, h % heads);
-            for (long i = 0; i < n; i += LANES) {
-                Floats c = load_within(FP32, at(cosines, row), i, n);
-                Floats s = load_within(FP32, at(sines, row), i, n) * sign;
-                Floats a = load_within(in->type, from, i, n);
-                Floats b = load_within(in->type, from + half, i, n);
-                store_within(in->type, to, i, n, product(a, c) - product(b, s));
-                store_within(in->type, to + half, i, n, product(b, c) + product(a, s));
-            }
-        }
-    }
+    Rotation p = {in, cosines, sines, out, sign};
+    parallel_for(in->size[0], grain_of(in->size[1] * in->size[2] * in->size[3]), rotate_tokens, &p);
 }
 
 INLINE Floats score_at(const float *scores, long first, long count) {
@@ -174,8 +219,12 @@ float softmax_row(float *scores, long n) {
     return top + logf(total);
 }
 
+static void softmax_rows(const void *context, long first, long end) {
+    Rows p = *(const Rows *)context;
+    for (long row = first; row < end; row++)
+        *(float *)at(p.sums, row) = softmax_row((float *)at(p.in, row), p.in->size[1]);
+}
+
 void softmax(const Array *scores, const Array *totals) {
-#pragma omp parallel for if (IS_LARGE(scores))
-    for (long row = 0; row < scores->size[0]; row++)
-        *(float *)at(totals, row) = softmax_row((float *)at(scores, row), scores->size[1]);
+    by_rows(softmax_rows, (Rows){scores, .sums = totals});
 }

@@ -45,13 +45,6 @@ INLINE long bytes_of(Type type, unsigned long count) {
     return type == FP32 ? 4 * count : type == INT8 ? count : type == INT4 ? count / 2 : 2 * count;
 }
 
-INLINE float *zeros(long count) {
-    long bytes = round_up(4 * count + 1, 64);
-    void *memory = aligned_alloc(64, bytes);
-    if (!memory) abort();
-    return memset(memory, 0, bytes);
-}
-
 INLINE Floats all(float x) { return INTRINSIC(set1_ps)(x); }
 INLINE Floats larger(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }  // b, if one is NaN
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
