@@ -1,26 +1,22 @@
 """Compiling the C files beside this one, and calling what they define."""
 
 import ctypes
-import hashlib
 import os
 import platform
 import shlex
 import struct
-import subprocess
-import tempfile
 from array import array
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from snakelm.core.files import atomic_file
+from snakelm.kernels import compiling
+from snakelm.kernels.compiling import SWITCH as SWITCH
 
-SWITCH = "SNAKELM_NATIVE"  # 0 turns the kernels off
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 WIDEST_VECTOR = 16  # in numbers
 
@@ -28,7 +24,6 @@ _SOURCES = Path(__file__).parent
 _FLAGS = ["-std=gnu11", "-O2", "-fopenmp", "-fPIC", "-shared", "-Wl,-Bsymbolic"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": [*_AVX2, "-mavx512f"]}
-_COMPILE_SECONDS = 120
 # As `Type` in vectors.h. Masks and indices have one type each, which no kernel asks for.
 _TYPES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.int8))}
 # As in threads.c.
@@ -72,8 +67,8 @@ class Calls:
 
 
 def why_unavailable() -> str | None:
-    if os.environ.get(SWITCH) == "0":
-        return f"{SWITCH} is 0"
+    if reason := compiling.switched_off():
+        return reason
     return found if isinstance(found := _library(), str) else None
 
 
@@ -123,33 +118,17 @@ def _library() -> ctypes.CDLL | str:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     command = [*compiler, *_FLAGS, *_INSTRUCTIONS[capability]]
     # Machines with different C libraries may share a home folder.
-    digest = hashlib.sha256(repr((command, platform.libc_ver())).encode())
-    for source in sorted(_SOURCES.glob("*.[ch]")):
-        digest.update(source.read_bytes())
-    name = f"kernels-{digest.hexdigest()[:16]}.so"
+    name = compiling.cache_name("kernels.so", _SOURCES.glob("*.[ch]"), command, platform.libc_ver())
+    make = partial(compiling.run_compiler, [*command, *sorted(_SOURCES.glob("*.c")), "-lm"])
     try:
-        with suppress(OSError, RuntimeError):  # the cache may be read-only, damaged or homeless
-            home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-            return _load(home / "snakelm" / name, command)
-        with tempfile.TemporaryDirectory() as scratch:
-            return _load(Path(scratch, name), command)
-    except subprocess.CalledProcessError as error:
-        errors = [line for line in error.stderr.splitlines() if "error" in line]
-        return f"{compiler[0]} cannot compile them: {(errors or ['it failed'])[0]}"
-    except (OSError, subprocess.TimeoutExpired) as error:
+        return compiling.load_cached(name, make, _load)
+    except compiling.CompileError as error:
+        return str(error)
+    except OSError as error:
         return f"they need a C compiler: {error}"
 
 
-def _load(path: Path, command: list[str]) -> ctypes.CDLL:
-    if not path.exists():
-        with atomic_file(path) as scratch:
-            subprocess.run(
-                [*command, *sorted(_SOURCES.glob("*.c")), "-lm", "-o", scratch],
-                check=True,
-                capture_output=True,
-                errors="replace",
-                timeout=_COMPILE_SECONDS,
-            )
+def _load(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     library.run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool
     library.run.restype = ctypes.c_bool
