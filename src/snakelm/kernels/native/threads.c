@@ -4,6 +4,7 @@
 // since they spin for milliseconds after each operation. But OpenMP's barriers wait for every
 // thread, even one whose core another process has. So a whole list runs in one parallel region,
 // where a kernel waits only for the tasks that were begun.
+#define _GNU_SOURCE
 #include "threads.h"
 
 #include <omp.h>
@@ -11,7 +12,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
-enum { LINE = 64, MOST_BLOCKS = 32, MOST_KEPT_BYTES = 1 << 24, SPINS = 1 << 10 };
+enum { LINE = 64, MOST_BLOCKS = 32, MOST_KEPT_BYTES = 1 << 24, SPINS = 1 << 12 };
 
 // The tasks that are left of a thread's share: the first in the low half, and the end in the high.
 typedef struct {
@@ -30,6 +31,7 @@ typedef struct {
     Share *shares;
     _Alignas(LINE) atomic_long unfinished;
     _Alignas(LINE) atomic_bool is_dismissed;
+    _Atomic uint64_t cores[CPU_SETSIZE / 64];  // a bit for each that a member was found on
 } Team;
 
 typedef struct {
@@ -110,7 +112,28 @@ static void wait_a_moment(long *spins) {
     else sched_yield();
 }
 
+// Whether no other member was here first.
+static bool claim_core(Team *team) {
+    unsigned core = sched_getcpu();
+    uint64_t bit = 1ul << core % 64;
+    return core >= CPU_SETSIZE || !(atomic_fetch_or(&team->cores[core / 64], bit) & bit);
+}
+
+// Beside a busy process, Linux is as content with two of our threads on a core as with one of them
+// and that process. But in OpenMP's barriers each of the two would spin through the other's turn.
+static void move_to_another_core(Team *team) {
+    cpu_set_t allowed, others;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    for (int core = 0; core < CPU_SETSIZE; core++)
+        if (team->cores[core / 64] >> core % 64 & 1) CPU_CLR(core, &others);
+    if (!CPU_COUNT(&others) || sched_setaffinity(0, sizeof others, &others)) return;
+    sched_setaffinity(0, sizeof allowed, &allowed);
+    claim_core(team);
+}
+
 static void help(Team *team, long member) {
+    if (!claim_core(team)) move_to_another_core(team);
     for (long spins = 0; !team->is_dismissed; wait_a_moment(&spins)) {
         uint64_t left = team->shares[member].left;
         if ((uint32_t)left < left >> 32) work(team, member), spins = 0;
@@ -136,6 +159,7 @@ static void with_team(void (*leader)(const void *), const void *argument) {
     Share shares[size];
     memset(shares, 0, sizeof shares);
     Team team = {.size = size, .shares = shares};
+    claim_core(&team);
 #pragma omp parallel num_threads(size)
     if (omp_get_thread_num()) {
         help(&team, omp_get_thread_num());
