@@ -21,7 +21,6 @@ from snakelm.hardware.precision import inference_precision
 from snakelm.infer.decoding import Decoder, Timing
 from snakelm.infer.gemm.ceilings import measure_bandwidth
 from snakelm.infer.gemm.shapes import Workload
-from snakelm.infer.graph import WINDOW
 from snakelm.infer.loading import Quantization, load_model
 from snakelm.infer.processors import LogitsProcessors
 from snakelm.models import architecture_of
@@ -84,7 +83,7 @@ def measure(
     if not decoders[True].uses_graph:
         sys.exit(f"{device_name(device)} failed the trial of a graphed step")
     graphed, eager = (
-        forced_logits(model, [prompting.prefix(prompt)], 4, graph, WINDOW) for graph in decoders
+        forced_logits(model, [prompting.prefix(prompt)], range(4), graph) for graph in decoders
     )
     if not (difference := (graphed - eager).norm() / eager.norm()) <= MOST_DIFFERENCE:
         sys.exit(f"graphed steps are wrong: their logits are off by {difference:.1%}")

@@ -9,7 +9,7 @@ from accelerator.nccl import Communicator, Deadlock, Mismatch, Operation, Transf
 from accelerator.strict_device import BrokenRule
 from accelerator.workloads import FP32, generate, on_every_rank, run_of, train
 
-from snakelm.infer.cache import KVCache
+from snakelm.infer.cache import Batch
 from snakelm.models.layers import Linear
 from snakelm.parallel.model import ShardedModel
 from snakelm.train.trainer import Trainer
@@ -60,7 +60,7 @@ def test_a_fault_in_a_layer(tiny, tmp_path, fault, message):
     ],
 )
 def test_a_fault_in_decoding(tiny, fault, message):
-    with before(KVCache, "extend", fault), pytest.raises(BrokenRule, match=message):
+    with before(Batch, "attend", fault), pytest.raises(BrokenRule, match=message):
         on_every_rank(generate, run_of(tiny, "gpt2", {}, FP32))
 
 

@@ -14,7 +14,7 @@ from snakelm.checkpoint import saving
 from snakelm.checkpoint.companions import Companions
 from snakelm.checkpoint.manifest import TrainingState
 from snakelm.config import InferenceConfig, ParallelConfig
-from snakelm.infer import decoding
+from snakelm.infer import decoding, forward
 from snakelm.infer.batch import complete_greedily
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import load_model
@@ -146,10 +146,9 @@ def generate(run, mesh, device):
 @contextmanager
 def _decoding(run, device):
     """A pass through the model is a step, which a CUDA graph must be able to hold."""
-    feeder = decoding.feeder
     with (
         patch("snakelm.infer.loading.probe_attention", return_value=run.train.attention),
-        patch("snakelm.infer.cache.takes_masks", return_value=True),
-        patch.object(decoding, "feeder", lambda *given: device.in_step()(feeder(*given))),
+        patch("snakelm.kernels.paged_attention.takes_masks", return_value=True),
+        patch.object(forward, "feed", device.in_step()(forward.feed)),
     ):
         yield

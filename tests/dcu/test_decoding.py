@@ -8,11 +8,12 @@ from infer.tiny_model import CONFIG, GLM, LLAMA, RandomWeights, t5_config
 from snakelm.config import InferenceConfig
 from snakelm.hardware.device import DTYPES, card_of
 from snakelm.hardware.precision import inference_precision
-from snakelm.infer import cache, decoding
+from snakelm.infer import decoding, forward
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.graph import probe_graph
 from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
+from snakelm.kernels import paged_attention
 
 PROMPTS = [[5, 80, 200, 7, 31], [17]]  # of unequal length, so that each step has a mask
 UNMASKED_LLAMA = LLAMA.model_copy(update={"sliding_window": None, "full_attention_layers": 0})
@@ -47,7 +48,7 @@ def test_decoding_stays_off_the_math_back_end_and_emulated_types(card, precision
 
 
 def test_the_stand_in_shows_the_math_back_end_and_an_emulated_type(monkeypatch):
-    monkeypatch.setattr(cache, "takes_masks", lambda *arguments: True)
+    monkeypatch.setattr(paged_attention, "takes_masks", lambda *arguments: True)
     with plugged_in(BW1000) as runtime:
         generate(CONFIG, DEVICE, graph=False)
     assert "math" in runtime.attention_kernels
@@ -79,7 +80,7 @@ def test_a_failed_capture_leaves_nothing_in_capture_mode(capsys):
 def test_a_capture_that_fails_after_the_trial_has_passed_costs_only_speed(monkeypatch):
     expected = generate(CONFIG, torch.device("cpu"), graph=False)
     monkeypatch.setattr(decoding, "probe_graph", lambda *arguments: True)
-    monkeypatch.setattr(decoding, "WINDOW", 4)  # so that it would be captured again
+    monkeypatch.setattr(forward, "WINDOW", 4)  # so that it would be captured again
     with plugged_in(BW1000) as runtime:
         assert generate(CONFIG, DEVICE, "fp32") == expected
     assert runtime.captures == 1

@@ -10,7 +10,7 @@ from infer.tiny_model import CONFIG, GLM, LLAMA, RandomWeights, t5_config
 from benchmarks.forcing import forced_logits
 from snakelm.config import InferenceConfig
 from snakelm.hardware.device import DTYPES
-from snakelm.infer import decoding, loading
+from snakelm.infer import forward, loading
 from snakelm.infer.decoding import Decoder
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import load_model
@@ -21,6 +21,7 @@ from snakelm.kernels.quantized import BITS
 CONFIGS = (CONFIG, GLM, t5_config(), LLAMA)
 PROMPTS = [[5, 80, 200, 7, 31, 2, 99], [17], [250, 3, 44]]
 WAYS = ({"greedy": True}, {"temperature": 1.5, "top_p": 0.9}, {"beams": 3})
+WAYS += ({"greedy": True, "speculate": True},)
 
 
 def load(weights, dtype, quantize=None, device=DEVICE):
@@ -40,7 +41,7 @@ def decoder_of(model, weights, **settings):
     ), prompts
 
 
-@patch.object(decoding, "WINDOW", 16)  # so that each sequence outgrows its first recording
+@patch.object(forward, "WINDOW", 16)  # so that each sequence outgrows its first recording
 class Decoding(Case):
     def test_graphed_steps_give_the_tokens_of_eager_ones(self):
         for config, way in product(CONFIGS, WAYS):
@@ -94,4 +95,4 @@ class Decoding(Case):
 def logits_of(model, weights, graphed, prompts=PROMPTS):
     prompting = weights.architecture.prompting(None)
     prefixes = [prompting.prefix(prompting.prepare(prompt)) for prompt in prompts]
-    return forced_logits(model, prefixes, 20, graphed, window=16).cpu()
+    return forced_logits(model, prefixes, range(20), graphed).cpu()

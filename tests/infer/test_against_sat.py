@@ -13,10 +13,9 @@ import torch.distributed as dist
 from infer.tiny_model import RandomWeights
 from torch.distributed.device_mesh import init_device_mesh
 
+from benchmarks.forcing import forced_logits
 from snakelm.config import ModelConfig, ParallelConfig
 from snakelm.core.files import atomic_folder
-from snakelm.infer.cache import KVCache
-from snakelm.infer.forward import feeder, prefill
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import load_model
 from snakelm.launch.torchrun import run_on_ranks
@@ -124,15 +123,11 @@ def differences(model, expected):
     """The largest, without and with the cache. The cached cases are one batch."""
     whole = [whole_pass(model, *case) for case in CASES]
     prefixes = [ARCHITECTURE.prompting(None).prefix([*context, SOP]) for context, _ in CASES]
-    cache = KVCache(prefixes, [len(FILLING)] * len(CASES), model.attention, CPU)
-    steps = [prefill(model, prefixes, cache)]
-    for token in FILLING:
-        cache.advance()
-        steps.append(feeder(model, cache)(torch.full((len(CASES), 1), token)))
+    steps = forced_logits(model, prefixes, FILLING, graphed=False)
     if not model.stage.is_last:
         return torch.zeros(2)
-    from_sop = torch.stack([logits[-len(steps) :] for logits in expected])
-    errors = torch.cat(whole) - torch.cat(expected), torch.cat(steps, 1) - from_sop
+    from_sop = torch.stack([logits[-steps.size(1) :] for logits in expected])
+    errors = torch.cat(whole) - torch.cat(expected), steps - from_sop
     return torch.stack([error.abs().max() for error in errors])
 
 

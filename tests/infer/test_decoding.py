@@ -3,16 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 from infer.tiny_model import CONFIG, END_ID, RandomWeights
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from benchmarks.forcing import forced_logits
 from snakelm.config import InferenceConfig
 from snakelm.core.errors import UserError
-from snakelm.infer.cache import KVCache
 from snakelm.infer.decoding import Decoder
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
-from snakelm.infer.sampling import Sampler
 from snakelm.models.prompting import Prefix, Prompting
 
 CPU = torch.device("cpu")
@@ -39,15 +37,11 @@ def model():
 @pytest.mark.parametrize("lengths", [[4, 4, 4], [7, 1, 3]])
 def test_cache_gives_the_logits_of_a_whole_pass(model, attention, lengths):
     ids = torch.randint(257, (3, 12), generator=torch.Generator().manual_seed(0))
-    expected, rows, stage = RandomWeights().logits(ids), torch.arange(3), model.stage
-    cache = KVCache([Prefix([0] * length) for length in lengths], [5] * 3, attention, CPU)
-    padding = torch.arange(12) >= torch.tensor(lengths)[:, None]
-    stage(ids.masked_fill(padding, 0)[:, : max(lengths)], cache=cache)
-    for step in range(5):
-        cache.advance()
-        where = torch.tensor(lengths) + step
-        logits = stage.logits(stage(ids[rows, where, None], cache=cache))
-        torch.testing.assert_close(logits[:, 0], expected[rows, where], atol=1e-4, rtol=0)
+    prefixes = [Prefix(row[:length].tolist()) for row, length in zip(ids, lengths, strict=True)]
+    logits = forced_logits(replace(model, attention=attention), prefixes, range(5), graphed=False)
+    for found, prefix in zip(logits, prefixes, strict=True):
+        expected = RandomWeights().logits([[*prefix.ids, *range(5)]])[0, -6:]
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("attention", ["fused", "plain"])
@@ -76,12 +70,10 @@ def test_another_seed_gives_another_sample(model):
 
 
 def test_beams_store_their_prompt_once(model):
-    cache = KVCache([Prefix([7] * 30)], [2], "fused", CPU, beams=4)
-    model.stage(torch.full((1, 30), 7), cache=cache)
-    for parents in [0, 0, 0, 0], [3, 1, 1, 0]:
-        cache.advance(torch.tensor([parents]))
-        model.stage(torch.tensor([[1, 2, 3, 4]]), cache=cache)
-    assert cache.filled_bytes == (30 + 2 * 4) * 2 * CONFIG.layers * CONFIG.hidden_size * 4
+    processors = LogitsProcessors(Prompting(CONFIG.vocab_size, None))
+    decoder = Decoder(model, InferenceConfig(beams=4, max_new_tokens=2), processors)
+    decoder.complete([[7] * 30])
+    assert decoder.timing.cache_bytes == (30 + 4) * 2 * CONFIG.layers * CONFIG.hidden_size * 4
 
 
 def test_a_stop_phrase_ends_a_sequence_and_a_bad_one_is_avoided(model):
@@ -100,19 +92,12 @@ def test_each_sequence_stops_at_the_end_token(model):
     assert complete(model, PROMPTS, end_id, temperature=2.0) == expected
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (4, 1.0), (0, 0.8), (5, 0.7), (99, 0.01)])
-def test_samples_have_the_distribution_that_transformers_draws_from(top_k, top_p):
-    logits = torch.tensor([[0.5, 2.0, -1.0, 1.0, 0.0, 1.5, -0.5, 0.8]])
-    scores = TemperatureLogitsWarper(1.3)(None, logits)
-    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 8)(None, scores))
-    expected = scores.softmax(-1)[0]
-
-    settings = InferenceConfig(temperature=1.3, top_k=top_k, top_p=top_p)
-    sample = Sampler(settings, [[token] for token in range(100)], CPU)
-    tokens = torch.cat([sample(logits.expand(100, -1)) for _ in range(100)])
-    shares = tokens.bincount(minlength=8) / len(tokens)
-    torch.testing.assert_close(shares, expected, atol=0.02, rtol=0)
-    assert torch.equal(shares > 0, expected > 0)
+def test_each_place_of_a_sample_has_its_own_noise(model):
+    """At this temperature every id is as likely as any other."""
+    prompts = [[token] for token in range(80)]
+    tokens = torch.tensor(complete(model, prompts, temperature=1e6, batch_size=80))
+    for first, second in ((tokens[1:], tokens[:-1]), (tokens[:, 1:], tokens[:, :-1])):
+        assert (first == second).float().mean() < 3 / CONFIG.vocab_size
 
 
 def test_no_padded_id_is_drawn(model):

@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from infer.tiny_model import LLAMA, RandomWeights
 
 from benchmarks.forcing import forced_logits
 from snakelm.config import InferenceConfig
-from snakelm.infer.cache import KVCache
+from snakelm.infer import forward
+from snakelm.infer.batch_inputs import Span, token_rows
+from snakelm.infer.cache import Batch, KVCache
 from snakelm.infer.decoding import Decoder
 from snakelm.infer.gemm.shapes import Workload, gemms_of
 from snakelm.infer.loading import load_model
@@ -30,14 +33,15 @@ def load(weights=WEIGHTS, kind=None):
 
 @pytest.fixture(params=["in C", "PyTorch's", "plain"])
 def model(request, monkeypatch):
+    monkeypatch.setattr(forward, "WINDOW", 8)
     monkeypatch.setenv(library.SWITCH, str(int(request.param != "PyTorch's")))
     return replace(load(), attention="plain" if request.param == "plain" else "fused")
 
 
 def assert_steps_match_whole_passes(model, weights, prompts, graphed):
-    logits = forced_logits(model, [Prefix(prompt) for prompt in prompts], 12, graphed, window=8)
+    logits = forced_logits(model, [Prefix(prompt) for prompt in prompts], range(12), graphed)
     for row, prompt in zip(logits, prompts, strict=True):
-        expected = weights.logits([[*prompt, *range(12)]])[0, len(prompt) :]
+        expected = weights.logits([[*prompt, *range(12)]])[0, len(prompt) - 1 :]
         assert (row - expected).norm() <= 1e-4 * expected.norm()
 
 
@@ -57,7 +61,7 @@ def test_scores_as_large_as_qwen2s_survive_16_bits_without_a_fused_kernel(dtype)
         elif name.endswith("qkv.bias"):
             values.view(2, 5, 16)[:, :4, 15] = 256
     model = replace(load_model(weights, Workload.of(PROMPTS, 8), CPU, dtype), attention="plain")
-    logits = forced_logits(model, [Prefix(PROMPTS[0])], 12, graphed=True, window=8)[0]
+    logits = forced_logits(model, [Prefix(PROMPTS[0])], range(12), graphed=True)[0, 1:]
     tokens = torch.tensor([[*PROMPTS[0], *range(12)]])
     trained = weights.architecture.build(attention="plain")
     trained.load_state_dict(weights.tensors, assign=True)
@@ -70,20 +74,14 @@ def test_scores_as_large_as_qwen2s_survive_16_bits_without_a_fused_kernel(dtype)
 
 
 def test_each_beam_sees_its_own_ancestors_within_the_window(model):
-    stream, stage = torch.Generator().manual_seed(0), model.stage
-    cache = KVCache([Prefix(prompt) for prompt in PROMPTS], [9] * 3, model.attention, CPU, beams=2)
-    stage(cache.first_tokens, cache=cache)
-    lines = [[prompt] * 2 for prompt in PROMPTS]
-    for _ in range(9):
-        parents, tokens = (torch.randint(most, (3, 2), generator=stream) for most in (2, 257))
-        cache.advance(parents)
-        logits = stage.logits(stage(tokens, cache=cache))
-        for row, beams in enumerate(lines):
-            beams[:] = [[*beams[parents[row, n]], int(tokens[row, n])] for n in range(2)]
-    expected = torch.stack([WEIGHTS.logits(beams)[:, -1] for beams in lines])
-    assert (logits - expected).norm() <= 1e-4 * expected.norm()
-    entry = 2 * LLAMA.layers * LLAMA.kv_heads * LLAMA.head_size * 4
-    assert cache.filled_bytes == 3 * (7 + 2 * 9) * entry
+    settings = InferenceConfig(beams=3, max_new_tokens=9)
+    decoder = Decoder(model, settings, LogitsProcessors(WEIGHTS.architecture.prompting(None)))
+    for prompt, completion in zip(PROMPTS, decoder.complete(PROMPTS), strict=True):
+        lines, sums = torch.tensor([prompt]), torch.zeros(1, 1)
+        for _ in range(9):
+            sums, best = (sums + WEIGHTS.logits(lines)[:, -1].log_softmax(-1)).flatten().topk(3)
+            lines, sums = torch.cat([lines[best // 257], best[:, None] % 257], 1), sums[:, None]
+        assert prompt + completion == lines[0].tolist()
 
 
 @pytest.mark.parametrize("kind", BITS)
@@ -105,10 +103,11 @@ def test_a_replayed_layer_calls_nothing_but_c():
     def calls_to_pytorch(layers):
         changes = {"layers": layers, "qk_norm": False}
         stage = load(RandomWeights(LLAMA.model_copy(update=changes))).stage
-        cache, graph = KVCache([Prefix(PROMPTS[0])], [1], "fused", CPU, window=8), CpuGraph()
-        stage(cache.first_tokens, cache=cache)
-        cache.advance()
-        graph.record(lambda: stage(cache.first_tokens[:, :1], cache=cache))
+        span, graph = Span([5], np.arange(1), Prefix([5]), 1), CpuGraph()
+        rows, cache = torch.from_numpy(token_rows([span], 1, 8, 8)), KVCache(8, "fused")
+        batch = Batch(cache, rows)
+        stage(batch.tokens, cache=batch)
+        graph.record(lambda: stage(batch.tokens, cache=batch))
         return len(graph._calls)
 
     assert calls_to_pytorch(2) == calls_to_pytorch(4) > 0

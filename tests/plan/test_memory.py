@@ -138,7 +138,7 @@ def test_generation_matches_real_tensors(model, precision, length, settings):
     model = SMALL | {"layers": 4} | model
     run = parse_run({"model": model, "weights": "w", "inference": settings | {"max_new_tokens": 3}})
     architecture = architecture_of_run(run)
-    prompts = [architecture.prompting(None).prepare([5] * length)] * 4
+    prompts = [architecture.prompting(None).prepare([n] * length) for n in range(5, 9)]
     held, attention = trace_generation(run, architecture, precision, prompts)
     planned = inference_memory(run, architecture, precision, attention, "cpu", length, 4)
     assert planned.tensor_bytes == pytest.approx(held, rel=tolerance(run))

@@ -90,6 +90,9 @@ def generate(
     graph: Annotated[
         bool | None, Option(help="Record a step and replay it. By default, where that works.")
     ] = None,
+    speculate: Annotated[
+        bool, Option("--speculate", help="Draft from the text's own n-grams. The tokens stay.")
+    ] = False,
 ) -> None:
     """Continue prompts with a model, fill their blanks, write their targets, or chat."""
     from snakelm.config import InferenceConfig, TrainConfig
@@ -134,6 +137,7 @@ def generate(
         "dtype": dtype,
         "quantize": quantize,
         "graph": graph,
+        "speculate": speculate or None,
     }
     given = {key: value for key, value in values.items() if value is not None}
     settings = validate(InferenceConfig, given, "snakelm generate")

@@ -23,6 +23,9 @@ class InferenceConfig(Section):
     """Hold the layers' linear weights as integers. A quantised checkpoint stays quantised."""
     graph: bool = True
     """Replay each decoding step as a CUDA graph, or its CPU counterpart, where that works."""
+    speculate: bool = False
+    """Speculative decoding, with drafts from the text's own n-grams. The tokens are the same, and
+    come faster where they repeat the prompt. It serves up to 4 prompts at a time, without beams."""
 
     prompts: Annotated[list[str], Field(min_length=1)] = ["The"]
     """Texts to continue, fill in or answer. An empty one starts a new text."""
@@ -87,6 +90,8 @@ class InferenceConfig(Section):
             raise ValueError("system is a message of a chat, so it needs chat")
         if self.system is not None and self.start_ids:
             raise ValueError("start_ids are whole prompts, so they take no system message")
+        if self.speculate and self.beams > 1:
+            raise ValueError("beam search cannot speculate. Leave one of the two out")
         if self.samples > 1 and (self.greedy or self.beams > 1):
             search = "greedy" if self.greedy else "beams"
             raise ValueError(

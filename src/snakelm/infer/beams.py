@@ -1,14 +1,16 @@
 """Beam search. It keeps, finishes and ranks sequences as transformers does."""
 
 import math
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from snakelm.infer.search import Search, Step, not_finite
+from snakelm.config import InferenceConfig
+from snakelm.infer.processors import LogitsProcessors
+from snakelm.infer.search import Search
+from snakelm.models.prompting import Prefix
 
 
 class _Beam(NamedTuple):
@@ -17,82 +19,73 @@ class _Beam(NamedTuple):
     parent: int = 0
 
 
-class _Contest:
-    """The beams of one prefix."""
+class BeamSearch(Search):
+    """A proposal is the best candidates' scores, and then their indices in [beams, vocabulary]."""
 
-    def __init__(self, search: Search, prefix: list[int], budget: int) -> None:
-        self._processors, self._prefix, self._budget = search.processors, prefix, budget
-        self._width, self._penalty = search.settings.beams, search.settings.length_penalty
-        self.live = [_Beam(0.0, [])]
-        self.ended: list[_Beam] = []  # best first
-        self.is_over = False
+    def __init__(
+        self, prefix: Prefix, budget: int, settings: InferenceConfig, processors: LogitsProcessors
+    ) -> None:
+        super().__init__(prefix, budget, settings, processors)
+        self._live = [_Beam(0.0, [])]
+        self._ended: list[_Beam] = []  # best first
+        own, prompting = processors, processors.prompting
+        endings = (prompting.end_ids, own.stop_phrases, own.stop_words, own.keys.stop_strings)
+        # Enough to keep every beam alive, even if each also ends in every way that it can.
+        enough = self.beams * max(2, 1 + sum(map(len, endings)))
+        self._candidates = min(enough, prompting.vocab_size)
 
-    def extend(self, candidates: Iterable[tuple[float, int, int]]) -> None:
+    @classmethod
+    def propose(
+        cls, searches: Sequence["BeamSearch"], counts: Sequence[int], logits: Tensor
+    ) -> Tensor:
+        so_far = [[beam.score] for search in searches for beam in search._live]
+        sums = torch.tensor(so_far, device=logits.device).split(list(counts))
+        parts: list[Tensor] = []
+        for search, scores, before in zip(
+            searches, logits.log_softmax(-1).split(list(counts)), sums, strict=True
+        ):
+            search.process(scores, [beam.ids for beam in search._live]).add_(before)
+            parts += (each.double() for each in scores.flatten().topk(search._candidates))
+        return torch.cat(parts)
+
+    def proposal_size(self, rows: int) -> int:
+        return 2 * self._candidates
+
+    def accept(self, proposal: list[float]) -> int:
+        scores, indices = proposal[: self._candidates], proposal[self._candidates :]
+        if not math.isfinite(scores[0]):  # NaN sorts first
+            self.is_over = self.has_failed = True
+            return 0
+        pairs, vocab_size = zip(scores, indices, strict=True), self.processors.prompting.vocab_size
+        self._extend((score, *divmod(int(index), vocab_size)) for score, index in pairs)
+        if self.is_over:
+            self.completion = self._ended[0].ids
+        return 0
+
+    def continuations(self, drafts: int) -> list[tuple[int, list[int]]]:
+        return [(beam.parent, beam.ids[-1:]) for beam in self._live]
+
+    def _extend(self, candidates: Iterable[tuple[float, int, int]]) -> None:
         """Each candidate is a score, a live beam and a token. The best come first."""
         live: list[_Beam] = []
         for place, (score, parent, token) in enumerate(candidates):
-            if len(live) == self._width or score == -math.inf:
+            if len(live) == self.beams or score == -math.inf:
                 break
-            beam = _Beam(score, [*self.live[parent].ids, token], parent)
-            if len(beam.ids) < self._budget and not self._processors.ends(self._prefix, beam.ids):
+            beam = _Beam(score, [*self._live[parent].ids, token], parent)
+            if len(beam.ids) < self.budget and not self.processors.ends(self.prefix.ids, beam.ids):
                 live.append(beam)
-            elif place < self._width:
-                self.ended.append(beam._replace(score=self._final_score(beam)))
-        self.ended = sorted(self.ended, key=lambda beam: -beam.score)[: self._width]
-        self.is_over = not live or (len(self.ended) == self._width and self._is_beaten(live[0]))
-        dead = _Beam(-math.inf, [0])  # keeps the batch's shape
-        self.live = live + [dead] * (self._width - len(live))
+            elif place < self.beams:
+                self._ended.append(beam._replace(score=self._penalised(score, len(beam.ids))))
+        self._ended = sorted(self._ended, key=lambda beam: -beam.score)[: self.beams]
+        self.is_over = not live or (len(self._ended) == self.beams and self._is_beaten(live[0]))
+        self._live = live
 
     def _is_beaten(self, best: _Beam) -> bool:
         """Whether to give up on the best live beam, now that enough have ended."""
-        early_stopping = self._processors.keys.early_stopping
-        hopes_to_grow = early_stopping == "never" and self._penalty > 0
-        hope = best.score / (self._budget if hopes_to_grow else len(best.ids)) ** self._penalty
-        return early_stopping is True or hope <= self.ended[-1].score
+        early_stopping = self.processors.keys.early_stopping
+        hopes_to_grow = early_stopping == "never" and self.settings.length_penalty > 0
+        hope = self._penalised(best.score, self.budget if hopes_to_grow else len(best.ids))
+        return early_stopping is True or hope <= self._ended[-1].score
 
-    def _final_score(self, beam: _Beam) -> float:
-        return beam.score / len(beam.ids) ** self._penalty
-
-
-class BeamSearch(Search):
-    """A proposal is [2, batch, candidates]: scores, and indices into [beams, vocabulary]."""
-
-    @cached_property
-    def _contests(self) -> list[_Contest]:
-        return [_Contest(self, *each) for each in zip(self.prefixes, self.budgets, strict=True)]
-
-    @property
-    def _candidates(self) -> int:
-        """Enough to keep every beam alive, even if each also ends in every way that it can."""
-        own, prompting = self.processors, self.processors.prompting
-        endings = (prompting.end_ids, own.stop_phrases, own.stop_words, own.keys.stop_strings)
-        return min(self.settings.beams * max(2, 1 + sum(map(len, endings))), prompting.vocab_size)
-
-    def propose(self, logits: Tensor) -> Tensor:
-        rows = [(n, beam.ids) for n, contest in enumerate(self._contests) for beam in contest.live]
-        scores = self.process(logits.flatten(0, 1).float().log_softmax(-1), rows)
-        so_far = [[beam.score] for contest in self._contests for beam in contest.live]
-        scores += torch.tensor(so_far, device=self.device)
-        best, indices = scores.view(len(logits), -1).topk(self._candidates)
-        return torch.stack([best.double(), indices.double()])
-
-    def empty_proposal(self) -> Tensor:
-        shape = (2, len(self.prefixes), self._candidates)
-        return torch.empty(shape, dtype=torch.float64, device=self.device)
-
-    def accept(self, proposal: Tensor) -> Step | None:
-        vocab_size = self.processors.prompting.vocab_size
-        for row, (scores, indices) in enumerate(zip(*proposal.tolist(), strict=True)):
-            contest = self._contests[row]
-            if contest.is_over:
-                continue
-            if not math.isfinite(scores[0]):  # NaN sorts first
-                raise not_finite()
-            pairs = zip(scores, indices, strict=True)
-            contest.extend((score, *divmod(int(index), vocab_size)) for score, index in pairs)
-            if contest.is_over:
-                self.completions[row] = contest.ended[0].ids
-        if all(contest.is_over for contest in self._contests):
-            return None
-        chosen = [[(beam.ids[-1], beam.parent) for beam in each.live] for each in self._contests]
-        return Step(*torch.tensor(chosen, device=self.device).unbind(-1))
+    def _penalised(self, score: float, length: int) -> float:
+        return score / length**self.settings.length_penalty

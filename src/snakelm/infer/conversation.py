@@ -57,7 +57,7 @@ def converse_on_rank(
                     f"the context is full, so the model forgets the oldest {forgotten} exchange(s)"
                 )
             streamer = Streamer([ids], chatting, stream) if speaks else None
-            (answer,) = decoder.complete([ids], streamer)
+            (answer,) = decoder.complete([ids], streamer, resumes=True)
             if speaks:
                 stream("\n")
             turns.append(as_text(Prompt(text, ids), answer, chatting))

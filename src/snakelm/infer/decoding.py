@@ -1,35 +1,30 @@
-"""The generation loop: one pass over the prefixes, then a token at a time."""
+"""Completing prompts that share their settings, and timing that."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-
-import torch
 
 from snakelm.config import InferenceConfig
 from snakelm.infer.beams import BeamSearch
-from snakelm.infer.cache import KVCache, SourceCache
-from snakelm.infer.forward import feeder, prefill, share
-from snakelm.infer.graph import FEWEST_STEPS, WINDOW, probe_graph
-from snakelm.infer.loading import LoadedModel, weight_bytes_per_step
+from snakelm.infer.engine import Engine
+from snakelm.infer.graph import FEWEST_STEPS, probe_graph
+from snakelm.infer.loading import LoadedModel
 from snakelm.infer.processors import LogitsProcessors
 from snakelm.infer.sampling import Sampling
-from snakelm.infer.search import Step
-from snakelm.kernels import MOST_PRUNED_ROWS
-from snakelm.kernels.attention import changing_lengths
+from snakelm.infer.scheduler import Scheduler
+from snakelm.infer.search import Search, not_finite
 from snakelm.kernels.native import gemv
 from snakelm.kernels.native.gemv import PrunedLogits
-from snakelm.models.prompting import Prefix
 
-# Called after each token with every prompt's completion so far, and whether that is finished.
+# Called after each step with every prompt's completion so far, and whether that is finished.
 Watcher = Callable[[Sequence[list[int]], Sequence[bool]], None]
 
 
 @dataclass
 class Timing:
-    prefill_seconds: list[float] = field(default_factory=list)  # until each pass's first token
-    decode_seconds: float = 0.0  # the rest. The counts below are of that time
+    prefill_seconds: list[float] = field(default_factory=list)  # of each step that took in prompts
+    decode_seconds: float = 0.0  # the other steps. The counts below are of that time
     steps: int = 0
     tokens: int = 0
     cache_bytes: int = 0  # that this rank read
@@ -43,7 +38,8 @@ class Decoder:
         self, model: LoadedModel, settings: InferenceConfig, processors: LogitsProcessors
     ) -> None:
         self._model, self._settings, self._processors = model, settings, processors
-        self.timing, self._weight_bytes = Timing(), weight_bytes_per_step(model.stage)
+        self._engine: Engine | None = None
+        self.timing = Timing()
         self.uses_graph = (
             settings.graph
             and settings.max_new_tokens >= FEWEST_STEPS
@@ -51,81 +47,80 @@ class Decoder:
         )
         self.pruner = _make_pruner(model, settings, processors)
 
-    @torch.inference_mode()
-    @changing_lengths()
     def complete(
-        self, prompts: Sequence[list[int]], watch: Watcher | None = None
+        self, prompts: Sequence[list[int]], watch: Watcher | None = None, resumes: bool = False
     ) -> list[list[int]]:
         """The rest of each prompt's line. A prompt with several blanks takes a pass for each.
 
-        For several `samples`, each prompt comes that many times in a row.
+        For several `samples`, each prompt comes that many times in a row. Only a call that
+        `resumes` finds the earlier calls' tokens in the prefix cache.
         """
-        prompting, size = self._processors.prompting, self._settings.batch_size
+        if self._engine and not resumes:
+            self._engine.scheduler.slots.forget()
+        prompting = self._processors.prompting
         completions: list[list[int]] = [[] for _ in prompts]
         finished = [False] * len(prompts)
-        waiting = {row: prompting.prefix(prompt) for row, prompt in enumerate(prompts)}
-        while rows := sorted(waiting)[:size]:
-            before = [completions[row] for row in rows]
-            draws = [row % self._settings.samples for row in rows]
-            for written in self._pass([waiting.pop(row) for row in rows], draws):
-                for row, old, new in zip(rows, before, written, strict=True):
-                    completions[row] = old + new
+        while rows := [row for row, is_finished in enumerate(finished) if not is_finished]:
+            row_of = {self._search(prompts[row] + completions[row], row): row for row in rows}
+            before = list(completions)
+            for advanced in self._run(list(row_of)):
+                for search in advanced:
+                    row = row_of[search]
+                    completions[row] = before[row] + search.completion
+                    if search.is_over:
+                        opening = prompting.next_pass(prompts[row] + completions[row])
+                        completions[row] += opening
+                        finished[row] = not opening
                 if watch:
                     watch(completions, finished)
-            for row in rows:
-                line = prompts[row] + completions[row]
-                if opening := prompting.next_pass(line):
-                    completions[row] += opening
-                    waiting[row] = prompting.prefix(line + opening)
-                else:
-                    finished[row] = True
-            if watch:
-                watch(completions, finished)
         return completions
 
-    def _budget(self, prefix: Prefix) -> int:
-        """Never 0: a filling frees the position of its blank for the next pass."""
-        budget = self._settings.max_new_tokens
-        if self._processors.max_length is not None:
-            budget = min(budget, self._processors.max_length - len(prefix.ids))
-        if prefix.source:  # its positions are relative, and have no last one
-            return budget
-        return min(budget, self._model.positions - len(prefix.ids))
+    def _search(self, line: list[int], row: int) -> Search:
+        settings, processors = self._settings, self._processors
+        prefix = processors.prompting.prefix(line)
+        # Never 0: a filling frees the position of its blank for the next pass.
+        budget = settings.max_new_tokens
+        if processors.max_length is not None:
+            budget = min(budget, processors.max_length - len(prefix.ids))
+        if not prefix.source:  # an encoder's positions are relative, and have no last one
+            budget = min(budget, self._model.positions - len(prefix.ids))
+        if settings.beams > 1:
+            return BeamSearch(prefix, budget, settings, processors)
+        return Sampling(prefix, budget, settings, processors, row % settings.samples)
 
-    def _pass(self, prefixes: Sequence[Prefix], draws: Sequence[int]) -> Iterator[list[list[int]]]:
-        """Yield what is settled after each token. The caller's time is not counted."""
-        started, model, timing = time.perf_counter(), self._model, self.timing
-        beams, budgets = self._settings.beams, [self._budget(prefix) for prefix in prefixes]
-        ids, sources = [prefix.ids for prefix in prefixes], [prefix.source for prefix in prefixes]
-        search = (BeamSearch if beams > 1 else Sampling)(
-            ids, budgets, self._settings, self._processors, model.device, sources, draws
-        )
-        # The last token is never fed.
-        steps, window = [n - 1 for n in budgets], WINDOW if self.uses_graph else 1
-        cache = (SourceCache if any(sources) else KVCache)(
-            prefixes, steps, model.attention, model.device, beams, window
-        )
-        feed = feeder(model, cache, self.uses_graph)
-        pruner = self.pruner if len(prefixes) <= MOST_PRUNED_ROWS else None
-
-        def choose(logits: torch.Tensor | None) -> Step | None:
-            proposal = search.empty_proposal() if logits is None else search.propose(logits)
-            return search.accept(share(model, proposal))
-
-        step = choose(prefill(model, prefixes, cache))
-        timing.prefill_seconds.append(time.perf_counter() - started)
-        yield search.completions
-        while step is not None:
+    def _run(self, searches: Sequence[Search]) -> Iterator[list[Search]]:
+        """Yield those that each step has advanced. The caller's time is not counted."""
+        started, timing = time.perf_counter(), self.timing
+        engine, self._engine = self._engine_for(searches), None  # an error would leave it half-way
+        for search in searches:
+            engine.scheduler.add(search)
+        untimed: Counter[Search] = Counter()  # tokens that came in a step with a prefill
+        while not engine.scheduler.is_idle:
+            step = engine.step(self.pruner)
+            seconds, advanced = time.perf_counter() - started, [t.search for t in step.turns]
+            if any(search.has_failed for search in advanced):
+                raise not_finite()
+            if any(turn.is_prefill for turn in step.turns):
+                timing.prefill_seconds.append(seconds)
+                untimed.update(advanced)
+            else:
+                timing.decode_seconds += seconds
+                timing.steps += 1
+                timing.cache_bytes += step.cache_bytes
+                timing.weight_bytes += step.weight_bytes
+            yield advanced
             started = time.perf_counter()
-            cache.advance(step.parents)
-            with _pruning(model, pruner):
-                step = choose(feed(step.tokens))
-            timing.decode_seconds += time.perf_counter() - started
-            timing.steps += 1
-            timing.cache_bytes += cache.filled_bytes
-            timing.weight_bytes += self._weight_bytes - (pruner.saved_bytes if pruner else 0)
-            yield search.completions
-        timing.tokens += sum(len(completion) - 1 for completion in search.completions)
+        timing.tokens += sum(max(0, len(each.completion) - untimed[each]) for each in searches)
+        self._engine = engine
+
+    def _engine_for(self, searches: Sequence[Search]) -> Engine:
+        """With room for any batch of them. It grows by half at least, as a chat's history does."""
+        size = self._settings.batch_size
+        slots = sum(sorted(search.slots for search in searches)[-size:])
+        before = self._engine.scheduler.slots.count if self._engine else 0
+        if self._engine and slots <= before:
+            return self._engine
+        return Engine(self._model, Scheduler(max(slots, before * 3 // 2), size), self.uses_graph)
 
 
 def allows_pruning(settings: InferenceConfig, processors: LogitsProcessors) -> bool:
@@ -148,16 +143,3 @@ def _make_pruner(
     unwanted = (*processors.never, *range(layer.size, layer.rows.stop))
     excluded = [row - layer.rows.start for row in unwanted if row in layer.rows]
     return PrunedLogits(layer.weight, excluded)
-
-
-@contextmanager
-def _pruning(model: LoadedModel, pruner: PrunedLogits | None) -> Iterator[None]:
-    if pruner is None:
-        yield
-        return
-    layer = model.stage.output
-    exact, layer.multiply = layer.multiply, pruner
-    try:
-        yield
-    finally:
-        layer.multiply = exact

@@ -9,35 +9,32 @@ import torch.distributed as dist
 from torch import Tensor
 
 from snakelm.core.console import warn
-from snakelm.infer.cache import KVCache
 from snakelm.kernels.native.graph import CpuGraph
 
-WINDOW = 256  # KV cache positions. A step is captured again when the sequences outgrow theirs
 FEWEST_STEPS = 8  # that repay a capture
 
 _failed_devices: set[torch.device] = set()  # their side stream may be stuck, and is not used again
 
 
 class GraphedStep:
-    """Stands in for `step`, whose other inputs the cache changes in place.
+    """Stands in for `step`, on inputs of fixed shapes. Each call overwrites the last result."""
 
-    Each call overwrites the result of the one before.
-    """
-
-    _input: Tensor
     _output: Tensor
     _replay: Callable[[], object]
 
-    def __init__(self, step: Callable[[Tensor], Tensor], cache: KVCache) -> None:
-        self._step, self._cache, self._length = step, cache, 0
+    def __init__(self, step: Callable[..., Tensor]) -> None:
+        self._step = step
+        self._inputs: list[Tensor] = []
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._length == self._cache.shown:
-            self._input.copy_(x)
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if self._inputs:
+            for own, new in zip(self._inputs, inputs, strict=True):
+                own.copy_(new)
             self._replay()
         else:
-            self._length, self._input = self._cache.shown, x.clone()
-            self._replay, self._output = _record(partial(self._step, self._input), x.device)
+            self._inputs = [each.clone() for each in inputs]
+            step = partial(self._step, *self._inputs)
+            self._replay, self._output = _record(step, inputs[0].device)
         return self._output
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,74 +10,67 @@ from torch import Tensor
 from snakelm.config import InferenceConfig
 from snakelm.core.errors import UserError
 from snakelm.infer.processors import LogitsProcessors
-
-
-class Step(NamedTuple):
-    """What to feed next. Both are [batch, beams]."""
-
-    tokens: Tensor
-    parents: Tensor | None = None  # the beam that each token continues
+from snakelm.models.prompting import Prefix
 
 
 class Search(ABC):
-    """The choice of tokens for one batch.
+    """The choice of the tokens that follow one prefix.
 
     The last pipeline stage makes a proposal, and all ranks are sent the same one to accept. So
     they agree on every token and on when to stop, whatever their rounding.
     """
 
     def __init__(
-        self,
-        prefixes: Sequence[list[int]],
-        budgets: Sequence[int],  # the most tokens for each
-        settings: InferenceConfig,
-        processors: LogitsProcessors,
-        device: torch.device,
-        sources: Sequence[Sequence[int]] = (),  # that an encoder read, one for each prefix
-        draws: Sequence[int] = (),  # which sample of its prompt each is, from 0
+        self, prefix: Prefix, budget: int, settings: InferenceConfig, processors: LogitsProcessors
     ) -> None:
-        self.prefixes, self.budgets, self.draws = prefixes, budgets, draws
-        self.sources = sources or [()] * len(prefixes)
-        self.settings, self.processors, self.device = settings, processors, device
-        # What is settled so far, with the end token if there was one.
-        self.completions: list[list[int]] = [[] for _ in prefixes]
-        self._never = torch.tensor(sorted(processors.never), dtype=torch.long, device=device)
-        self._depend_on_position = processors.depend_on_position
+        """It writes `budget` tokens at most."""
+        self.prefix, self.budget, self.beams = prefix, budget, settings.beams
+        self.settings, self.processors = settings, processors
+        self.prompt = [*prefix.source, *prefix.ids]
+        self.completion: list[int] = []  # what is settled, with the end token if there was one
+        self.is_over = self.has_failed = False  # it fails if the logits are not finite
+        self._never = torch.tensor(sorted(processors.never), dtype=torch.long)
+        self._depends_on_position = processors.depend_on_position
+
+    @property
+    def slots(self) -> int:
+        """The most that it needs in the KV cache. The last token is never fed."""
+        return len(self.prompt) + self.beams * (self.budget - 1)
+
+    @classmethod
+    @abstractmethod
+    def propose(cls, searches: Sequence[Any], counts: Sequence[int], logits: Tensor) -> Tensor:
+        """For several at once, each with its count of rows in `logits`: a flat tensor in fp64."""
 
     @abstractmethod
-    def propose(self, logits: Tensor) -> Tensor:
-        """`logits` are [batch, beams, vocabulary], with a single beam for the first token."""
+    def proposal_size(self, rows: int) -> int: ...
 
     @abstractmethod
-    def empty_proposal(self) -> Tensor:
-        """Room to receive one."""
+    def accept(self, proposal: list[float]) -> int:
+        """Returns how many drafted tokens were fed in vain."""
 
     @abstractmethod
-    def accept(self, proposal: Tensor) -> Step | None:
-        """None when all sequences have ended."""
+    def continuations(self, drafts: int) -> list[tuple[int, list[int]]]:
+        """For each beam, the one that it continues and what to feed: a token, and any drafts."""
 
-    def process(self, scores: Tensor, rows: Sequence[tuple[int, list[int]]]) -> Tensor:
-        """Apply the repetition penalty and the processors, in place.
-
-        Each row of scores is for the prefix of that number, and the completion so far.
-        """
-        sequences = [self.prefixes[number] + completion for number, completion in rows]
+    def process(self, scores: Tensor, completions: Sequence[list[int]]) -> Tensor:
+        """Apply the repetition penalty and the processors, in place. A row follows a completion."""
+        prefix = self.prefix.ids
         if (penalty := self.settings.repetition_penalty) != 1:
-            longest = max(map(len, sequences))
-            padded = [ids + ids[:1] * (longest - len(ids)) for ids in sequences]
-            seen = torch.tensor(padded, device=self.device)
+            longest = max(map(len, completions))
+            padded = [prefix + ids + prefix[:1] * (longest - len(ids)) for ids in completions]
+            seen = torch.tensor(padded, device=scores.device)
             before = scores.gather(1, seen)
             scores.scatter_(1, seen, torch.where(before < 0, before * penalty, before / penalty))
         if len(self._never):
+            self._never = self._never.to(scores.device)
             scores.index_fill_(1, self._never, -torch.inf)
-        for row, (number, completion) in enumerate(rows if self._depend_on_position else ()):
-            is_last = len(completion) == self.budgets[number] - 1
-            if forced := self.processors.forced_after(sequences[row], is_last):
+        for row, completion in enumerate(completions if self._depends_on_position else ()):
+            sequence, is_last = prefix + completion, len(completion) == self.budget - 1
+            if forced := self.processors.forced_after(sequence, is_last):
                 scores[row] = -torch.inf
                 scores[row, forced] = 0
-            elif ruled_out := list(
-                self.processors.ruled_out_after(sequences[row], len(completion))
-            ):
+            elif ruled_out := list(self.processors.ruled_out_after(sequence, len(completion))):
                 scores[row, ruled_out] = -torch.inf
         return scores
 

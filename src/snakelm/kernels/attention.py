@@ -50,9 +50,8 @@ def fused_attention(
     if native.supports(query, key, value):
         return native.attend(query, key, value, mask, query.size(3) ** -0.5, dropout)
     seen, group = None, query.size(1) // key.size(1)
-    if mask.context is not None or mask.hides_earlier_keys:
-        positions = range(query.size(2))
-        seen = ~mask.masked(positions, positions, query.device)
+    if mask.context is not None or mask.hides_earlier_keys or mask.past:
+        seen = ~mask.masked(range(query.size(2)), range(key.size(2)), query.device)
     if group > 1 and not takes_groups(query.device, query.dtype, query.size(3), seen is not None):
         key, value, group = _repeated(key, group), _repeated(value, group), 1
     return F.scaled_dot_product_attention(

@@ -14,6 +14,7 @@ class AttentionMask(NamedTuple):
     padding: Tensor | None = None  # [batch, keys]: 0, or -inf to hide a key
     window: int | None = None  # a causal query sees at most so many keys, its own included,
     starts: Tensor | None = None  # [batch, queries]: and none before this, its document's first
+    past: int = 0  # keys before the first query's own, in a causal mask without a bias
 
     @property
     def hides_earlier_keys(self) -> bool:
@@ -21,7 +22,7 @@ class AttentionMask(NamedTuple):
 
     def within(self, length: int) -> "AttentionMask":
         """Without a window that hides nothing of a sequence so long."""
-        is_idle = self.window is not None and self.window >= length
+        is_idle = self.window is not None and self.window >= self.past + length
         return self._replace(window=None) if is_idle else self
 
     def earliest_keys(self, rows: range, device: torch.device) -> Tensor | None:
@@ -29,24 +30,26 @@ class AttentionMask(NamedTuple):
         starts = None if self.starts is None else self.starts[:, rows.start : rows.stop]
         if self.window is None:
             return starts
-        in_window = torch.arange(rows.start, rows.stop, device=device) - (self.window - 1)
+        in_window = torch.arange(rows.start, rows.stop, device=device) + self.past - self.window + 1
         return in_window if starts is None else starts.maximum(in_window)
 
     def beginning(self, rows: range) -> int:
         """The first key that these queries can see, as far as the host knows."""
-        return 0 if self.window is None else max(0, rows.start - self.window + 1)
+        return 0 if self.window is None else max(0, self.past + rows.start - self.window + 1)
 
     def reach(self, rows: range, keys: int) -> int:
         """The key after the last."""
         if not self.causal or (self.context is not None and not self.context.is_cpu):
             return keys
         contexts = [] if self.context is None else self.context.tolist()
-        return min(max([rows.stop, *contexts]), keys)
+        return min(max([self.past + rows.stop, *contexts]), keys)
 
     def masked(self, rows: range, columns: range, device: torch.device) -> Tensor:
         """Of a causal mask: [rows, columns], or [batch, 1, rows, columns]."""
         keys = torch.arange(columns.start, columns.stop, device=device)
-        queries = torch.arange(rows.start, rows.stop, device=device)[:, None]
+        queries = torch.arange(self.past + rows.start, self.past + rows.stop, device=device)[
+            :, None
+        ]
         masked = keys > queries
         if self.context is not None:
             context = self.context.to(device, non_blocking=True)

@@ -152,7 +152,7 @@ def _weights(
         scores += mask.padding[:, None, None, columns.start : columns.stop]
     if mask.causal:
         # Otherwise the whole tile sees the keys before its own.
-        first = columns.start if mask.hides_earlier_keys else rows.start
+        first = columns.start if mask.hides_earlier_keys else mask.past + rows.start
         masked = mask.masked(rows, range(first, columns.stop), scores.device)
         scores[..., first - columns.start :].masked_fill_(masked, -torch.inf)
     scores = scores.softmax(-1)  # its sums are in fp32, whatever the type

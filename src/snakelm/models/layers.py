@@ -177,11 +177,11 @@ def make_mlp(spec: MLPSpec, layer: int) -> MLP:
 
 
 class Cache(Protocol):
-    """The KV cache, during generation."""
+    """The KV cache, during generation. The tokens of all sequences are fed as one row."""
 
     @property
     def positions(self) -> Tensor:
-        """Of the tokens now being fed: [batch, length]."""
+        """Of the tokens now being fed: [1, tokens]."""
 
     def attend(
         self,
@@ -193,31 +193,24 @@ class Cache(Protocol):
         headroom: int = 1,
         upcast: bool = False,
     ) -> Tensor:
-        """Store `key` and `value`, and attend. All are [batch, heads, length, head size]."""
+        """Store `key` and `value`, and attend. All are [1, heads, tokens, head size]."""
 
 
 class PairCache(Protocol):
-    """The same for a decoder that also reads a source, and makes its own bias on the scores."""
+    """The same for a decoder that also reads a source, and has a bias instead of a scale."""
 
-    source_mask: Tensor  # [batch, source length]: false on padding
+    source_mask: Tensor | None  # [sources, length] of those now being fed: false on padding
+    longest: int  # no key is this far from its query
 
-    @property
-    def source_length(self) -> int:
-        """How many of the tokens now being fed are the source's: all of it at first, then none."""
+    def attend_to_target(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, by_distance: Tensor
+    ) -> Tensor:
+        """As `Cache.attend`. The bias is [heads, longest], by how far back a key is."""
 
-    @property
-    def offsets(self) -> Tensor:
-        """Each key's position less that of the tokens now being fed: [keys]."""
+    def store_source(self, layer: int, key: Tensor, value: Tensor) -> None:
+        """Of the sources now being fed, in one row."""
 
-    @property
-    def masked(self) -> Tensor | None:
-        """The keys that are another beam's: [batch, 1, beams, keys]."""
-
-    def extend(self, layer: int, key: Tensor, value: Tensor) -> KeysAndValues:
-        """Store these, and return all so far. Each is [batch, heads, length, head size]."""
-
-    def of_source(self, layer: int, make: Callable[[], KeysAndValues]) -> KeysAndValues:
-        """Those of the source, which are made once."""
+    def attend_to_source(self, layer: int, query: Tensor) -> Tensor: ...
 
 
 class Stage(nn.Module):

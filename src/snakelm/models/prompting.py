@@ -20,6 +20,14 @@ class Prefix(NamedTuple):
     position: int | None = None  # of every token after the context. None counts on
     source: tuple[int, ...] = ()  # what an encoder reads first
 
+    @property
+    def indivisible(self) -> int:
+        """How many of the first tokens, the source's included, must be read at once."""
+        return len(self.source) + self.context
+
+    def position_of(self, index: int) -> int:
+        return index if self.position is None or index < self.context else self.position
+
 
 class Run(NamedTuple):
     """A stretch of the finished text."""

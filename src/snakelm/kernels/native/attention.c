@@ -85,12 +85,6 @@ static Tile new_tile(const Head *head) {
     return (Tile){scratch_zeros(TILE * head->width), scratch_zeros((head->width + ROWS) * TILE)};
 }
 
-INLINE Words scrambled(Words x) {
-    x = (x ^ x >> 16) * 0x85ebca6bu;  // MurmurHash3's finaliser
-    x = (x ^ x >> 13) * 0xc2b2ae35u;
-    return x ^ x >> 16;
-}
-
 INLINE char *row_of(const Head *head, const Array *array, long row) {
     bool is_shared = array->size[1] < head->problem->query->size[1];
     return at3(array, head->sample, is_shared ? head->kv_number : head->number, row);
@@ -170,24 +164,28 @@ static long beginning(const Head *head, long first) {
     return key;
 }
 
+// Of a causal mask: the keys before the first query's own.
+INLINE long past(const Head *head) { return head->keys - head->queries; }
+
 // The key after the last that they see.
 static long reach(const Head *head, long first) {
-    long latest = first + TILE > head->context ? first + TILE : head->context;
+    long end = past(head) + first + TILE, latest = end > head->context ? end : head->context;
     return head->problem->causal ? least(latest, head->unpadded) : head->unpadded;
 }
 
 static void score(const Head *head, Tile query, long first, long start, long count) {
     const Problem *p = head->problem;
     float *scores = head->scores;
+    long own = past(head) + first;
     matmul(scores, head->key + start * head->width, head->width, 1, query.columns, count, TILE,
             head->size, false);
     for (long j = start; j < start + count; j++, scores += TILE) {
-        bool hides = p->causal && j > first && j >= head->context;
+        bool hides = p->causal && j > own && j >= head->context;
         for (long q = 0; (hides || p->by_offset || p->padding) && q < TILE; q += LANES) {
             Floats x = load(FP32, scores, q) + head->padding[j];
             x += load(FP32, head->bias, first + q - j + head->keys - 1);
             store(scores, q,
-                  hides ? where(counting_from(first + q) < (int)j, all(-INFINITY), x) : x);
+                  hides ? where(counting_from(own + q) < (int)j, all(-INFINITY), x) : x);
         }
     }
     for (long q = 0; p->earliest && q < TILE; q += LANES) {

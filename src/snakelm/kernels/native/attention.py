@@ -29,6 +29,8 @@ def attend(
     if heads % kv_heads or not key.shape == value.shape == (batch, kv_heads, keys, size):
         raise ValueError(f"{query.shape} cannot attend to {key.shape} and {value.shape}")
     causal, context, by_offset, padding, *_ = mask
+    if causal and keys != mask.past + queries:
+        raise ValueError(f"{keys} keys are not those of {mask.past} tokens and {queries} more")
     if context is not None:
         context = context.long().expand(batch)
     if by_offset is not None:
@@ -64,20 +66,30 @@ class _Attend(torch.autograd.Function):
         return *grads, None, None if by_sample is None else by_sample.sum(0), *[None] * 4
 
 
+def store_in_cache(cached: Tensor, key: Tensor, value: Tensor, slots: Tensor) -> None:
+    """`cached` is [2, KV heads, slots, size]."""
+    wanted = 1, cached.size(1), slots.size(0), cached.size(3)
+    if not (key.shape == value.shape == wanted and key.dtype == value.dtype == cached.dtype):
+        raise ValueError(f"this cache takes {cached.dtype} in the shape {wanted}, not {key.shape}")
+    library.call("store_in_cache", cached, key, value, slots)
+
+
 def attend_to_cache(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cached: tuple[Tensor, Tensor],  # a layer's KV cache, dense by position
-    newest: Tensor,  # [batch, beams]: the positions for `key` and `value`
-    masked: Tensor | None,  # [batch, beams, positions]
+    cached: Tensor,
+    slots: Tensor,  # these three are a `PageTable`'s
+    first: Tensor,
+    last: Tensor,
+    window: int | None,
+    by_distance: Tensor | None,
+    scale: float,
 ) -> Tensor:
-    keys = cached[0]
-    batch, kv_heads, *each_head = wanted = (*keys.shape[:2], newest.size(1), keys.size(3))
-    whole_groups = (batch, query.size(1) // kv_heads * kv_heads, *each_head)
-    fits = query.shape == whole_groups and key.shape == value.shape == wanted
-    if not (fits and query.dtype == key.dtype == value.dtype == keys.dtype):
-        raise ValueError(f"this cache takes {keys.dtype} in the shape {wanted}, not {key.shape}")
-    out = by_token_like(query)
-    library.call("attend_to_cache", query, key, value, *cached, newest, masked, out)
+    batch, heads, queries, size = query.shape
+    fits = (batch, queries, size) == (1, slots.size(0), cached.size(3))
+    if not fits or heads % cached.size(1) or slots.stride(1) != 1:
+        raise ValueError(f"{query.shape} cannot attend to {slots.shape} slots of {cached.shape}")
+    if by_distance is not None:
+        by_distance = by_distance.expand(heads, slots.size(1)).contiguous()
+    out, settings = by_token_like(query), (window or slots.size(1), by_distance, float(scale))
+    library.call("attend_to_cache", query, cached, slots, first, last, *settings, out)
     return out

@@ -85,6 +85,20 @@ INLINE float largest_of(Floats x) {
     return most;
 }
 
+INLINE bool any(Ints is) {
+#if LANES == 16
+    return _mm512_test_epi32_mask((__m512i)is, (__m512i)is);
+#else
+    return _mm256_movemask_ps((Floats)is);
+#endif
+}
+
+INLINE Words scrambled(Words x) {
+    x = (x ^ x >> 16) * 0x85ebca6bu;  // MurmurHash3's finaliser
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+}
+
 // Within 2 ulp, up to 88. Below -60 it is 0, since denormal products would be very slow.
 INLINE Floats exponential(Floats x) {
     Floats shifted = x * 1.44269504f + 12582912.0f;  // 1.5 * 2^23 rounds to a whole number

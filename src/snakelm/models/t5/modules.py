@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -74,10 +75,15 @@ class Attention(Branch):
         key, value = both.transpose(1, 2).unbind(3)
         return key, value
 
+    def queries(self, x: Tensor) -> Tensor:
+        return self.query(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+
+    def joined(self, heads: Tensor) -> Tensor:
+        return self.out(self.shrunk(heads).transpose(1, 2).flatten(2))
+
     def forward(self, x: Tensor, seen: KeysAndValues, bias: Bias, seed: int | None) -> Tensor:
-        query = self.query(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-        heads = self.shrunk(self.attend(query, *seen, bias, self.dropout.prepare(x.device, seed)))
-        return self.out_dropout(self.out(heads.transpose(1, 2).flatten(2)), seed)
+        heads = self.attend(self.queries(x), *seen, bias, self.dropout.prepare(x.device, seed))
+        return self.out_dropout(self.joined(heads), seed)
 
 
 class Block(nn.Module):
@@ -103,21 +109,23 @@ class EncoderBlock(Block):
 
 class DecoderBlock(Block):
     def forward(
-        self,
-        x: Tensor,
-        bias: Bias,
-        source: Tensor,
-        padding: Bias,
-        seed: int | None,
-        cache: PairCache | None = None,
+        self, x: Tensor, bias: Bias, source: Tensor, padding: Bias, seed: int | None
     ) -> Tensor:
         normal = self.attention_norm(x)
-        own = self.attention.keys_and_values(normal)
-        x = x + self.attention(normal, cache.extend(self.layer, *own) if cache else own, bias, seed)
-        read_source = partial(self.cross.keys_and_values, source)
-        seen = cache.of_source(self.layer, read_source) if cache else read_source()
+        x = x + self.attention(normal, self.attention.keys_and_values(normal), bias, seed)
+        seen = self.cross.keys_and_values(source)
         x = x + self.cross(self.cross_norm(x), seen, padding, seed)
         return x + self.mlp_dropout(self.mlp(self.mlp_norm(x), seed), seed)
+
+    def decode(self, x: Tensor, by_distance: Tensor, source: Tensor, cache: PairCache) -> Tensor:
+        """The same with a KV cache, which holds each source from its first step on."""
+        own, cross, normal = self.attention, self.cross, self.attention_norm(x)
+        query, (key, value) = own.queries(normal), own.keys_and_values(normal)
+        x = x + own.joined(cache.attend_to_target(self.layer, query, key, value, by_distance))
+        if source.size(1):
+            cache.store_source(self.layer, *cross.keys_and_values(source))
+        x = x + cross.joined(cache.attend_to_source(self.layer, cross.queries(self.cross_norm(x))))
+        return x + self.mlp(self.mlp_norm(x), None)
 
 
 class T5Stage(Stage, Branch):
@@ -178,9 +186,7 @@ class T5Stage(Stage, Branch):
         cache: PairCache | None = None,  # instead of the first two. The ids are then one sequence
     ) -> Tensor:
         if cache:
-            source_mask = cache.source_mask
-            x = self.shrunk(self.tokens(x)) if self.is_first else x
-            source, target = x.tensor_split([cache.source_length], 1)
+            source, target = self._decode(x, cache)
         else:
             assert source_mask is not None and decoder_tokens is not None
             sources, targets = source_mask.size(1), decoder_tokens.size(1)
@@ -189,19 +195,13 @@ class T5Stage(Stage, Branch):
                 target = self.target_dropout(self.shrunk(self.tokens(decoder_tokens)), seed)
             else:  # under sequence parallelism, the same share of each
                 source, target = x.tensor_split([x.size(1) * sources // (sources + targets)], 1)
-        padding = torch.where(source_mask, 0.0, -torch.inf).to(source.dtype)
-        if source.size(1):
+            padding = _padding(source_mask, source.dtype)
             source = self.encode(source, padding, seed)
-        if self.decoder:
-            bias: Bias
-            cross: Bias
-            if cache:
-                bias, cross = self._step_bias(cache), padding[:, None, None]
-            else:
+            if self.decoder:
                 bias = shared_bias(self.attend, self.decoder_positions(targets), targets)
                 cross = AttentionMask(padding=padding)
-            for layer in self.decoder:
-                target = self.blocks[layer](target, bias, source, cross, seed, cache)
+                for layer in self.decoder:
+                    target = self.blocks[layer](target, bias, source, cross, seed)
         if not self.is_last:
             return torch.cat([source, target], 1)
         target = self.decoder_dropout(self.decoder_norm(target), seed)
@@ -220,6 +220,20 @@ class T5Stage(Stage, Branch):
             source = self.encoder_dropout(self.encoder_norm(source), seed)
         return source
 
-    def _step_bias(self, cache: PairCache) -> Tensor:
-        bias = self.decoder_positions.at(cache.offsets)[None, :, None]
-        return bias if cache.masked is None else bias.masked_fill(cache.masked, -torch.inf)
+    def _decode(self, x: Tensor, cache: PairCache) -> tuple[Tensor, Tensor]:
+        """This stage's layers on one row of tokens: any new sources', and then the targets'."""
+        x, mask = self.shrunk(self.tokens(x)) if self.is_first else x, cache.source_mask
+        source, target = x.tensor_split([0 if mask is None else mask.numel()], 1)
+        if mask is not None:
+            source = self.encode(source.view(*mask.shape, -1), _padding(mask, x.dtype), None)
+            source = source.flatten(0, 1)[None]
+        if self.decoder:
+            by_distance = self.decoder_positions.at(-torch.arange(cache.longest, device=x.device))
+            for layer in self.decoder:
+                block = cast(DecoderBlock, self.blocks[layer])
+                target = block.decode(target, by_distance, source, cache)
+        return source, target
+
+
+def _padding(source_mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(source_mask, 0.0, -torch.inf).to(dtype)
