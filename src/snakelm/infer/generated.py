@@ -25,7 +25,7 @@ class Generated(Record):
     """generation/generation.json."""
 
     samples: list[GeneratedText]
-    prefill_ms: float  # until a batch's first token; the mean, if there were several
+    prefill_ms: float  # of a step that took in prompts; the mean, if there were several
     decode_tokens_per_second: float | None  # of all prompts together; None after a single token
     device_name: str
     dtype: Precision

@@ -120,10 +120,10 @@ class DecoderBlock(Block):
     def decode(self, x: Tensor, by_distance: Tensor, source: Tensor, cache: PairCache) -> Tensor:
         """The same with a KV cache, which holds each source from its first step on."""
         own, cross, normal = self.attention, self.cross, self.attention_norm(x)
+        if source.size(1):  # first: its slots are masked below, but must hold no NaN
+            cache.store_source(self.layer, *cross.keys_and_values(source))
         query, (key, value) = own.queries(normal), own.keys_and_values(normal)
         x = x + own.joined(cache.attend_to_target(self.layer, query, key, value, by_distance))
-        if source.size(1):
-            cache.store_source(self.layer, *cross.keys_and_values(source))
         x = x + cross.joined(cache.attend_to_source(self.layer, cross.queries(self.cross_norm(x))))
         return x + self.mlp(self.mlp_norm(x), None)
 
