@@ -24,14 +24,20 @@ demo: setup
 test: setup
 	$(PYTEST) -m 'not slow and not cluster' --numprocesses=2 --dist=loadfile
 
-# Many ranks, kills and installations. It needs mpirun and unshare.
+# Many ranks, kills and installations. It needs mpirun, unshare, g++ and hipcc.
 test-slow: $(SLOW_PARTS)
 
 test-slow-train test-slow-workflow: test-slow-%: setup
 	$(PYTEST) -m 'slow and not soak' tests/$*
 
-test-slow-rest: setup
+test-slow-rest: setup .venv-cuda/installed
 	$(PYTEST) -m 'slow and not soak' --ignore=tests/train --ignore=tests/workflow
+
+# NVIDIA's compilers, which need no GPU.
+.venv-cuda/installed: | .venv/installed
+	$(BIN)/python -m pip install --quiet --upgrade --target .venv-cuda nvidia-cuda-runtime==13.0.96 \
+		$(patsubst %,nvidia-%==13.0.88,cuda-nvcc cuda-crt nvvm cuda-nvrtc)
+	touch $@
 
 # Each part starts and stops its own daemons, and needs root and the packages in .ci/run.
 test-cluster: $(CLUSTER_PARTS)
@@ -67,7 +73,7 @@ OLDEST_TESTS := (data2-tensor2-pipeline2 or data3-tensor2) and recompute or 3d o
 SNAKELM_FUZZ_ROUNDS ?= 2000
 FUZZ_TESTS = $(shell grep -rl --include='test_*.py' SNAKELM_FUZZ_ROUNDS tests)
 
-soak: setup
+soak: setup .venv-cuda/installed
 	$(PYTEST) -k 'soak or test_layout_trains_as_one_process'
 	SNAKELM_FUZZ_ROUNDS=$(SNAKELM_FUZZ_ROUNDS) $(PYTEST) $(FUZZ_TESTS)
 
@@ -95,6 +101,7 @@ test-gpu:
 	SNAKELM_TEST_DEVICE=$(DEVICE) $(IN_WORKER) -m unittest discover --start-directory tests/gpu
 
 bench-gpu:
+	$(IN_WORKER) benchmarks/gpu_matmul.py $(ON_DEVICE)
 	$(IN_WORKER) benchmarks/gpu_decoding.py $(ON_DEVICE)
 	$(IN_WORKER) benchmarks/gpu_training.py $(ON_DEVICE)
 

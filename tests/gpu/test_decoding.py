@@ -10,12 +10,13 @@ from infer.tiny_model import CONFIG, GLM, LLAMA, RandomWeights, t5_config
 from benchmarks.forcing import forced_logits
 from snakelm.config import InferenceConfig
 from snakelm.hardware.device import DTYPES
+from snakelm.hardware.gemm_profile import GemmTiming
 from snakelm.infer import forward, loading
 from snakelm.infer.decoding import Decoder
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
-from snakelm.kernels.linear import available_methods
+from snakelm.kernels.linear import METHODS, available_methods
 from snakelm.kernels.quantized import BITS
 
 CONFIGS = (CONFIG, GLM, t5_config(), LLAMA)
@@ -24,8 +25,8 @@ WAYS = ({"greedy": True}, {"temperature": 1.5, "top_p": 0.9}, {"beams": 3})
 WAYS += ({"greedy": True, "speculate": True},)
 
 
-def load(weights, dtype, quantize=None, device=DEVICE):
-    return load_model(weights, Workload.of(PROMPTS, 8), device, dtype, quantize=quantize)
+def load(weights, dtype, quantize=None, device=DEVICE, timings=()):
+    return load_model(weights, Workload.of(PROMPTS, 8), device, dtype, timings, quantize=quantize)
 
 
 def prefer(name, product, workload, timings, available):
@@ -69,12 +70,13 @@ class Decoding(Case):
     def test_steps_are_graphed_with_whichever_method_a_profile_picks(self):
         weights = RandomWeights(CONFIG)
         for dtype, quantize in product(("fp32", "bf16"), (None, "int8", "int4")):
-            for name in available_methods(DEVICE, DTYPES[dtype], BITS.get(quantize)):
+            for name in available_methods(DEVICE, DTYPES[dtype], BITS.get(quantize), METHODS):
+                won = GemmTiming(name="any", m=1, k=1, n=1, milliseconds={}, winner=name)
                 with (
                     self.subTest(name, dtype=dtype),
                     patch.object(loading, "choose_method", partial(prefer, name)),
                 ):
-                    model = load(weights, dtype, quantize)
+                    model = load(weights, dtype, quantize, timings=[won])
                     assert name in model.gemm_methods.values()
                     graphed, eager = (logits_of(model, weights, way) for way in (True, False))
                     bound = {"fp32": 1e-4, "bf16": 0.05}[dtype]

@@ -8,7 +8,7 @@ from gpu.on_device import DEVICE, Case
 from snakelm.kernels import AttentionFeatures
 from snakelm.kernels.attention import ATTENTION, BIASED_ATTENTION, shared_bias
 from snakelm.kernels.attention_probe import probe_attention
-from snakelm.kernels.linear import available_methods
+from snakelm.kernels.linear import METHODS, available_methods
 from snakelm.kernels.quantized import quantize
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -48,7 +48,7 @@ class Kernels(Case):
         for dtype, bits in product(DTYPES, (8, 4)):
             x, weight = noise[:3].to(dtype), quantize(noise[3:].to(dtype), bits, 4)
             expected = x.double() @ weight.dequantize(torch.float64).T
-            for name, method in available_methods(DEVICE, dtype, bits).items():
+            for name, method in available_methods(DEVICE, dtype, bits, METHODS).items():
                 with self.subTest(method=name, dtype=str(dtype)):
                     error = method.multiply(x, method.prepare(weight), None) - expected
                     assert error.norm() <= max(1e-5, torch.finfo(dtype).eps) * expected.norm()

@@ -127,6 +127,9 @@ def test_no_private_name_is_used_without_a_fallback():
         ("infer/graph.py", "_C"),  # its AttributeError is caught
         ("kernels/linear.py", "_reorder_linear_weight"),  # `available_methods` tries these two
         ("kernels/linear.py", "_linear_pointwise"),
+        ("kernels/gpu/methods.py", "_weight_int8pack_mm"),  # and these three
+        ("kernels/gpu/methods.py", "_weight_int4pack_mm"),
+        ("kernels/gpu/methods.py", "_convert_weight_to_int4pack"),
         ("hardware/tunable.py", "_C"),  # to ask whether it has a name
     }
     root = Path(snakelm.__file__).parent

@@ -34,11 +34,11 @@ class GraphedStep:
         else:
             self._inputs = [each.clone() for each in inputs]
             step = partial(self._step, *self._inputs)
-            self._replay, self._output = _record(step, inputs[0].device)
+            self._replay, self._output = record(step, inputs[0].device)
         return self._output
 
 
-def _record(
+def record(
     function: Callable[[], Tensor], device: torch.device
 ) -> tuple[Callable[[], object], Tensor]:
     """Run it, perhaps twice. Returns what runs it again, and the tensor that gets its result.
@@ -107,7 +107,7 @@ def probe_graph(device: torch.device, dtype: torch.dtype, group: dist.ProcessGro
 
         try:
             x.fill_(1)
-            replay, output = _record(step, device)
+            replay, output = record(step, device)
             x.fill_(2)
             replay()
             is_right = bool((output == 64 * (ranks.size() if ranks else 1)).all())

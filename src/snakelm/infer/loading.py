@@ -97,7 +97,10 @@ def load_model(
 
     quantize = choose_quantization(source, quantize)
     bits = BITS[quantize] if quantize else None
-    available = {each: available_methods(device, DTYPES[dtype], each) for each in {None, bits}}
+    winners = {timing.winner for timing in timings}
+    available = {
+        each: available_methods(device, DTYPES[dtype], each, winners) for each in {None, bits}
+    }
     chosen: dict[str, str] = {}
     methods: dict[str, Method[Any, Any]] = {}  # by the name of the weight
     for gemm in gemms_of(architecture, ranks):

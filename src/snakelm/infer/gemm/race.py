@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,8 @@ from snakelm.hardware import tunable
 from snakelm.hardware.device import seconds_per_call
 from snakelm.hardware.gemm_profile import GemmTiming
 from snakelm.infer.gemm.shapes import Shape
-from snakelm.kernels.linear import Method, available_methods
+from snakelm.infer.graph import record
+from snakelm.kernels.linear import METHODS, Method, available_methods
 from snakelm.kernels.quantized import Quantized, quantize
 
 _FIRST_SLICE_FLOPS = 2**27  # a fraction of a second, even where 16-bit GEMMs are emulated
@@ -27,6 +28,7 @@ _CHEAP_SECONDS = 0.02  # a method that needs less for the whole GEMM is never dr
 _MOST_COPIES = 512
 _ROUNDS = 3
 _ROUND_SECONDS = 0.008
+_MOST_GRAPHED_ROWS, _FEWEST_GRAPHED_CALLS = 16, 8
 _DISTINCT_ROWS = 251  # repeated: drawing a whole large weight takes longer than timing it
 _CHECKED_ROWS, _CHECKED_OUTPUTS = 8, 256
 _TOLERANCE = {torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # of outputs near 1
@@ -78,11 +80,9 @@ class _Race:
         self, shape: Shape, device: torch.device, dtype: torch.dtype, cold_bytes: int
     ) -> None:
         self._shape, self._device, self._dtype = shape, device, dtype
-        self._methods = (
-            {"batched": _BATCHED} if shape.batched else available_methods(device, dtype, shape.bits)
-        )
         rows = torch.randn(_DISTINCT_ROWS, shape.k, device=device).mul_(shape.k**-0.5).to(dtype)
         self._rows = quantize(rows, shape.bits, shape.groups) if shape.bits else rows
+        self._methods = {"batched": _BATCHED} if shape.batched else self._entrants()
         if isinstance(self._rows, Quantized):
             rows = self._rows.dequantize(torch.float32)
         self._exact_rows = rows.cpu().double()
@@ -120,13 +120,23 @@ class _Race:
             tuned=tuned,
         )
 
+    def _entrants(self) -> dict[str, Method[Any, Any]]:
+        """Without those that would only stand in for the plain way, at this shape."""
+        methods = available_methods(self._device, self._dtype, self._shape.bits, raced=METHODS)
+        return {
+            name: method
+            for name, method in methods.items()
+            if not method.takes or method.takes(self._rows, self._dtype)
+        }
+
     def _time(
         self, names: list[str], part: Shape, tune: bool
     ) -> tuple[dict[str, float], list[str]]:
         """The best seconds of each method that is right, and what TunableOp found."""
         x = torch.randn(part.count, part.m, part.k, device=self._device).to(self._dtype)
         bias = None if self._bias is None else self._bias[: part.n]
-        calls, tuned = {}, []
+        calls: dict[str, Callable[[], Any]] = {}
+        tuned = []
         for name in names:
             call = partial(_multiply_next, self._methods[name], x, self._weights(name, part), bias)
             if tune:
@@ -142,10 +152,17 @@ class _Race:
                 del self._methods[name]
         if not calls:
             raise UserError(f"no method computes {part.name} rightly here. Try another dtype.")
+        burst = 1
+        if self._device.type == "cuda" and part.m <= _MOST_GRAPHED_ROWS:
+            # Decoding replays a graph. Timed eagerly, the method with the least Python would win.
+            burst = max(self._copies, _FEWEST_GRAPHED_CALLS)
+            for name, each in calls.items():
+                calls[name], _ = record(partial(_repeated, each, burst), self._device)
         best = dict.fromkeys(calls, math.inf)
         # They take turns, so that a busy spell does not decide.
         for _, name in itertools.product(range(_ROUNDS if len(calls) > 1 else 1), calls):
-            best[name] = min(best[name], seconds_per_call(calls[name], x.device, _ROUND_SECONDS))
+            seconds = seconds_per_call(calls[name], x.device, _ROUND_SECONDS) / burst
+            best[name] = min(best[name], seconds)
         return best, tuned
 
     def _weights(self, name: str, part: Shape) -> Iterator[Any]:
@@ -182,6 +199,12 @@ def _copy_of(weight: Tensor | Quantized) -> Tensor | Quantized:
     if isinstance(weight, Quantized):
         return Quantized(weight.values.clone(), weight.scales.clone(), weight.bits)
     return weight.clone()
+
+
+def _repeated(call: Callable[[], Tensor], times: int) -> Tensor:
+    for _ in range(times - 1):
+        call()
+    return call()
 
 
 def _multiply_next(
