@@ -120,9 +120,8 @@ def main() -> None:
     options = parser.parse_args()
     device, started = harness.print_device(options), time.monotonic()
     micro_batch = options.micro_batch or (16 if peak_memory(device)[1] >= 40e9 else 4)
-    print(
-        f"{MICRO_BATCHES} micro-batches of {micro_batch} samples (a quarter for {LARGE}), without dropout.\n"
-    )
+    print(f"{MICRO_BATCHES} micro-batches of {micro_batch} samples, without dropout.", end=" ")
+    print(f"Those of {LARGE} have a quarter as many.\n")
     references: dict[str, Answer] = {}
 
     def row(model: str, train: dict[str, object]) -> list[str]:

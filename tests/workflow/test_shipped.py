@@ -88,6 +88,7 @@ def test_the_demo_from_a_built_wheel_beats_unigrams(tmp_path):
     run(sys.executable, "-m", "venv", "venv")
     run("venv/bin/pip", "install", "--no-deps", *tmp_path.glob("*.whl"))
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    assert (packages / "snakelm/kernels/gpu/gemv.cu").exists()
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     run("venv/bin/snakelm", "init", "d")
