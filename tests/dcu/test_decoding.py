@@ -9,7 +9,8 @@ from snakelm.config import InferenceConfig
 from snakelm.hardware.device import DTYPES, card_of
 from snakelm.hardware.precision import inference_precision
 from snakelm.infer import decoding, forward
-from snakelm.infer.gemm.shapes import Workload
+from snakelm.infer.gemm.race import time_shapes
+from snakelm.infer.gemm.shapes import Shape, Workload
 from snakelm.infer.graph import probe_graph
 from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
@@ -84,3 +85,11 @@ def test_a_capture_that_fails_after_the_trial_has_passed_costs_only_speed(monkey
     with plugged_in(BW1000) as runtime:
         assert generate(CONFIG, DEVICE, "fp32") == expected
     assert runtime.captures == 1
+
+
+def test_the_race_times_few_rows_in_a_graph_and_survives_a_failed_capture():
+    with plugged_in(Z100) as runtime:
+        for rows, captures in ((17, 0), (1, 1), (4, 1)):
+            (timing,) = time_shapes([Shape("up", rows, 32, 8)], DEVICE, torch.float32, 1)
+            assert list(timing.milliseconds) == ["linear", "transposed"]
+            assert runtime.captures == captures
