@@ -24,19 +24,24 @@ demo: setup
 test: setup
 	$(PYTEST) -m 'not slow and not cluster' --numprocesses=2 --dist=loadfile
 
-# Many ranks, kills and installations. It needs mpirun, unshare, g++ and hipcc.
+# Many ranks, kills and installations. It needs mpirun, unshare, micromamba, g++ and hipcc.
 test-slow: $(SLOW_PARTS)
 
 test-slow-train test-slow-workflow: test-slow-%: setup
 	$(PYTEST) -m 'slow and not soak' tests/$*
 
-test-slow-rest: setup .venv-cuda/installed
+test-slow-rest: setup .venv-cuda/installed .venv-llama/installed
 	$(PYTEST) -m 'slow and not soak' --ignore=tests/train --ignore=tests/workflow
 
 # NVIDIA's compilers, which need no GPU.
 .venv-cuda/installed: | .venv/installed
 	$(BIN)/python -m pip install --quiet --upgrade --target .venv-cuda nvidia-cuda-runtime==13.0.96 \
 		$(patsubst %,nvidia-%==13.0.88,cuda-nvcc cuda-crt nvvm cuda-nvrtc)
+	touch $@
+
+# It checks our GGUF files. This build has no AVX, so the benchmark compiles its own.
+.venv-llama/installed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-llama --channel conda-forge 'llama.cpp=9222=cpu*'
 	touch $@
 
 # Each part starts and stops its own daemons, and needs root and the packages in .ci/run.
@@ -73,7 +78,7 @@ OLDEST_TESTS := (data2-tensor2-pipeline2 or data3-tensor2) and recompute or 3d o
 SNAKELM_FUZZ_ROUNDS ?= 2000
 FUZZ_TESTS = $(shell grep -rl --include='test_*.py' SNAKELM_FUZZ_ROUNDS tests)
 
-soak: setup .venv-cuda/installed
+soak: setup .venv-cuda/installed .venv-llama/installed
 	$(PYTEST) -k 'soak or test_layout_trains_as_one_process'
 	SNAKELM_FUZZ_ROUNDS=$(SNAKELM_FUZZ_ROUNDS) $(PYTEST) $(FUZZ_TESTS)
 
@@ -87,8 +92,10 @@ bench: .venv/bench-installed
 	$(BIN)/python benchmarks/decoding.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/startup.py --rounds $(ROUNDS)
 
+# llama.cpp is compiled for this processor, in about 5 minutes. A cached wheel may be another's.
 .venv/bench-installed: .venv/installed
-	$(BIN)/python -m pip install --quiet --editable '.[dev,bench]'
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(BIN)/python -m pip install --quiet \
+		--no-cache-dir --no-binary llama-cpp-python --editable '.[dev,bench]'
 	touch $@
 
 # These two install nothing and need no network. WORKER is a Python with PyTorch.

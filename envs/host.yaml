@@ -17,6 +17,7 @@ dependencies:
       - --prefer-binary
       - docker==7.2.0
       - filelock==4.7.0
+      - gguf==0.19.0
       - huggingface_hub==2.8.0
       - jinja2==3.1.6
       - mlflow==3.18.2

@@ -7,6 +7,7 @@ dependencies:
   - pip=26.2.1
   - pip:
       - filelock==3.32.5
+      - gguf==0.19.0
       - gigatoken==0.10.0
       - huggingface_hub==2.8.0
       - jinja2==3.1.6

@@ -210,7 +210,7 @@ def test_a_tokenizer_too_large_for_the_model_is_refused(native, gpt2_tokenizer):
 
 
 def test_what_is_no_model_or_no_format_is_refused(native, tmp_path, monkeypatch):
-    assert_refused(native, "--to gguf.*hf, native, torch_dist, megatron, sat or ft", to="gguf")
+    assert_refused(native, "--to onnx.*hf, native, torch_dist, .* ft or gguf", to="onnx")
     assert_refused(native / "manifest.json", "is a file")
     (tmp_path / "results").mkdir()
     assert_refused(tmp_path / "results", "holds no model")

@@ -16,6 +16,7 @@ from snakelm.checkpoint.detect import FoundModel, find_model
 from snakelm.checkpoint.export import Export
 from snakelm.checkpoint.formats.base import Layout, Writer
 from snakelm.checkpoint.formats.fastertransformer import FasterTransformerWriter
+from snakelm.checkpoint.formats.gguf.writer import GgufWriter
 from snakelm.checkpoint.formats.huggingface.model import HuggingFaceWriter
 from snakelm.checkpoint.formats.megatron.legacy import LegacyWriter
 from snakelm.checkpoint.formats.megatron.torch_dist import TorchDistWriter
@@ -38,6 +39,7 @@ WRITERS: dict[str, type[Writer]] = {
     "megatron": LegacyWriter,
     "sat": SatWriter,
     "ft": FasterTransformerWriter,
+    "gguf": GgufWriter,
 }
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -73,16 +75,12 @@ def convert(
     _check_choice("--to", to, WRITERS)
     _check_choice("--quantize", quantize, BITS)
     _check_choice("--dtype", dtype, _DTYPES)
-    vacant = not destination.exists() or (destination.is_dir() and not any(destination.iterdir()))
-    if not (vacant or replace):
-        raise UserError(f"{destination} already exists. Give a new or empty folder.")
-    if destination.resolve() == Path.cwd() or os.path.ismount(destination):
-        raise UserError(f"{destination} cannot be replaced as a whole. Give a new folder in it.")
+    _check_destination(destination, WRITERS[to].only_file, replace)
     known = {"vocab_size": open_tokenizer(tokenizer).vocab_size} if tokenizer else {}
     model = find_model(source, known | {k: v for k, v in assumed.items() if v is not None})
     old, new = model.folder.resolve(), destination.resolve()
     if old.is_relative_to(new) or new.is_relative_to(old):
-        raise UserError(f"{destination} would change the source, {old}. Give a folder beside it.")
+        raise UserError(f"{destination} would change the source, {old}. Give a place beside it.")
 
     companions = model.load_companions(tokenizer)
     layout = Layout(tp, pp, shard_bytes)
@@ -96,21 +94,21 @@ def convert(
             f"rounding to {dtype}, as the weights were before tuning. That loses small updates, so "
             "the loss may be above training's. export_dtype: fp32, or --dtype fp32, keeps them"
         )
-    export = _export_of(checkpoint, WRITERS[to], quantize, dtype)
-    writer = WRITERS[to](export, layout)
-    files = writer.files()
+    writer = WRITERS[to](_export_of(checkpoint, WRITERS[to], quantize, dtype), layout, companions)
+    export, files = writer.export, writer.files()
     if companions.tokenizer is None:
         warn(f"{model.folder} has no tokenizer, so {destination} gets none")
     checkpoint.check_weights(first_copy=first_copy)
     fingerprint = _fingerprint(old, export, files)
 
     try:
-        with staged(new, fingerprint, bytes_in(files), replace) as (folder, journal):
+        with staged(new, fingerprint, bytes_in(files), replace, writer.only_file) as staging:
+            folder, journal = staging
             if journal.crcs:
                 say(f"going on with an earlier conversion to {destination}")
             resumed = write_files(export, files, folder, journal)
             writer.describe(folder, files, companions)
-            check_result(export, files, folder, journal)
+            check_result(export, files, folder, journal, writer.is_read)
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     except OSError as error:
         raise UserError(
@@ -139,6 +137,17 @@ def _embedding_dtype(stored: StoredModel) -> torch.dtype:
 def _check_choice(flag: str, value: str | None, choices: Mapping[str, Any]) -> None:
     if value is not None and value not in choices:
         raise UserError(f"{flag} {value}: snakelm does not write that. Choose {_either(choices)}.")
+
+
+def _check_destination(destination: Path, only_file: Path | None, replace: bool) -> None:
+    if only_file and destination.is_dir():
+        raise UserError(f"{destination} is a folder. Name a file, as in {destination / only_file}.")
+    vacant = not destination.exists() or (destination.is_dir() and not any(destination.iterdir()))
+    if not (vacant or replace):
+        wanted = "a new file's name" if only_file else "a new or empty folder"
+        raise UserError(f"{destination} already exists. Give {wanted}.")
+    if destination.resolve() == Path.cwd() or os.path.ismount(destination):
+        raise UserError(f"{destination} cannot be replaced as a whole. Give a new folder in it.")
 
 
 def _format_for(to: str, config: ModelConfig) -> str:
@@ -177,11 +186,13 @@ def _check_fit(to: str, config: ModelConfig, layout: Layout, quantize: Quantizat
 def _export_of(
     source: StoredModel, writer: type[Writer], quantize: Quantization | None, dtype: str | None
 ) -> Export:
-    quantization = quantize or source.quantization
-    if quantization and "quantized" not in writer.abilities:
-        say(f"{writer.title} has no form for {quantization}, so the weights are expanded")
-        quantization = None
-    elif source.quantization not in (None, quantization):
+    kept = (
+        source.quantization if "quantized" in writer.abilities and writer.keeps_integers else None
+    )
+    quantization = quantize or kept
+    if source.quantization and not quantization:
+        say(f"{writer.title} has no form for {source.quantization}, so the weights are expanded")
+    elif source.quantization and quantization != kept:
         warn(f"{source.quantization} weights are quantised a second time. Prefer the originals.")
     if writer.dtype and not dtype:
         stored = _embedding_dtype(source)

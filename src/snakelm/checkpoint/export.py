@@ -101,6 +101,10 @@ class Export:
         yield map(_bytes_of, map(pack_int4, blocks) if content.bits == 4 else blocks)
         yield map(_bytes_of, _in_stored_order(part.place, content.scales))
 
+    def blocks(self, part: Part) -> Iterator[Tensor]:
+        """Of a part without scales, in its stored order. A segment's are [group, row, ...]."""
+        return _in_stored_order(part.place, self._read(part.place.name, part.place.box))
+
     def _stored_scales(self, name: str, box: Box) -> Tensor | None:
         if isinstance(self.source, Checkpoint) and self.source.quantization == self.quantization:
             return self.source.read_scales(name, box)

@@ -40,12 +40,12 @@ class Journal:
 
 @contextmanager
 def staged(
-    destination: Path, fingerprint: str, size: int, replace: bool
+    destination: Path, fingerprint: str, size: int, replace: bool, only_file: Path | None = None
 ) -> Iterator[tuple[Path, Journal]]:
     """Yield a folder that becomes `destination` if the block succeeds, or replaces it.
 
     It holds what an earlier attempt with this fingerprint left. A UserError discards it, since
-    the next attempt would end the same way.
+    the next attempt would end the same way. `only_file`, in the folder, goes in the folder's stead.
     """
     root = destination.with_name(f".{destination.name}.converting")
     folder = root / "model"
@@ -75,8 +75,21 @@ def staged(
         if replace and destination.exists():
             shutil.rmtree(root / "replaced", ignore_errors=True)
             destination.rename(root / "replaced")
-        folder.rename(destination)  # it fails if anything has been put there meanwhile
+        # Both fail if anything has been put there meanwhile.
+        if only_file:
+            _link(folder / only_file, destination)
+        else:
+            folder.rename(destination)
     shutil.rmtree(root, ignore_errors=True)
+
+
+def _link(file: Path, destination: Path) -> None:
+    try:
+        destination.hardlink_to(file)
+    except OSError:
+        if destination.exists():
+            raise
+        file.rename(destination)  # on a file system without hard links
 
 
 def _check_room(destination: Path, size: int) -> None:
@@ -113,17 +126,17 @@ def write_files(export: Export, files: Sequence[Container], folder: Path, journa
 
 
 def check_result(
-    export: Export, files: Sequence[Container], folder: Path, journal: Journal
+    export: Export, files: Sequence[Container], folder: Path, journal: Journal, is_read: bool = True
 ) -> None:
-    """Open the new files as any reader does. Each bit must be what was meant."""
-    result, seen = find_model(folder).open(), set()
+    """Open the new files as any reader does, if there is one. Each bit must be what was meant."""
+    result, seen = find_model(folder).open() if is_read else None, set()
     with byte_progress("checking", bytes_in(files)) as advance:
         for part in (part for file in files for part in file.parts):
             # Readers take the first of several copies, so the others are held against the journal.
             where = (part.place.name, part.place.box)
             if not (
                 _is_written(part, folder, journal)
-                if where in seen
+                if where in seen or result is None
                 else _reads_back(export, part, result)
             ):
                 raise UserError(

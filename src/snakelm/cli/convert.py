@@ -13,11 +13,13 @@ MODEL_HELP = (
 
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help=MODEL_HELP)],
-    destination: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
+    destination: Annotated[
+        Path, typer.Argument(metavar="DST", help="A new or empty folder. For `gguf`, a new file.")
+    ],
     to: Annotated[
         str,
         typer.Option(
-            metavar="hf|native|torch_dist|megatron|sat|ft",
+            metavar="hf|native|torch_dist|megatron|sat|ft|gguf",
             help="The format to write. `megatron` is `torch_dist`, but for GPT-2 the legacy one.",
         ),
     ],

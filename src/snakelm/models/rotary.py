@@ -35,6 +35,13 @@ class RotaryEmbedding(NamedTuple):
         return rotate(heads, self.cos, self.sin)
 
 
+def slowdowns(head_size: int, base: float, scaling: RopeScaling) -> Tensor:
+    """How many times slower each frequency becomes."""
+    periods = base ** (torch.arange(0, head_size, 2) / head_size)
+    kept = _kept_share(periods, base, scaling)
+    return torch.ones_like(periods) / (kept + (1 - kept) / scaling.factor)
+
+
 def _kept_share(periods: Tensor, base: float, scaling: RopeScaling) -> Tensor | float:
     """Each frequency becomes a mix of itself, by this share, and of itself slowed."""
     if scaling.original_positions is None:

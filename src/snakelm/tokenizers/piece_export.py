@@ -13,7 +13,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from snakelm.tokenizers.files import Vocabulary
 
-_SPACE = "\u2581"
+SPACE = "\u2581"
+EXTRA_SPACES = rf"\A +|(?<= ) +|[ {SPACE}]+\z"
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3  # the model's fields
 _MODEL_TYPE, _SPACE_AS_SUFFIX = 3, 24  # the trainer's
 _CHARACTER_MAP, _ADDS_SPACE, _SQUEEZES_SPACES = 2, 3, 4  # the normalizer's
@@ -42,7 +43,7 @@ def describe_pieces(content: bytes, special: Sequence[str]) -> str:
     if whole := [piece.text for piece in pieces if piece.kind == _USER_DEFINED]:
         pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if normalizer.get(_ADDS_SPACE, True) and not is_suffix:
         steps.append(decoders.Strip(" ", left=1))
     backend.decoder = decoders.Sequence(steps)
@@ -63,7 +64,7 @@ def piece_vocabulary(content: bytes, model: str) -> tuple[Vocabulary, list[Added
         character_map = _settings(content, _NORMALIZER).get(_CHARACTER_MAP, b"")
         return Vocabulary([(p.text, p.score) for p in pieces], (), character_map), whole
     ids = {piece.text: number for number, piece in enumerate(pieces)}
-    return Vocabulary(ids, _merges(ids)), whole
+    return Vocabulary(ids, all_merges(ids)), whole
 
 
 def with_control_piece(content: bytes, text: str) -> bytes:
@@ -90,7 +91,7 @@ def _length(message: bytes) -> bytes:
     return bytes([*stated, size])
 
 
-def _merges(pieces: Collection[str]) -> list[tuple[str, str]]:
+def all_merges(pieces: Collection[str]) -> list[tuple[str, str]]:
     """Every way to join two of them into a third, in the order of the third."""
     return [
         (text[:cut], text[cut:])
@@ -111,7 +112,7 @@ def _unigram(pieces: list[_Piece]) -> models.Unigram:
 def _bpe(pieces: list[_Piece]) -> models.BPE:
     """SentencePiece joins any two neighbours that spell a piece, the best score first."""
     scores = {piece.text: piece.score for piece in pieces if piece.kind == _NORMAL}
-    merges = _merges(dict.fromkeys(sorted(scores, key=scores.__getitem__, reverse=True)))
+    merges = all_merges(dict.fromkeys(sorted(scores, key=scores.__getitem__, reverse=True)))
     return models.BPE(
         {piece.text: number for number, piece in enumerate(pieces)},
         merges,
@@ -127,11 +128,11 @@ def _normalizer(settings: dict[int, Any], is_suffix: bool) -> normalizers.Sequen
     if character_map := settings.get(_CHARACTER_MAP):
         steps.append(normalizers.Precompiled(character_map))
     if settings.get(_SQUEEZES_SPACES, True):
-        steps.append(normalizers.Replace(Regex(rf"\A +|(?<= ) +|[ {_SPACE}]+\z"), ""))
+        steps.append(normalizers.Replace(Regex(EXTRA_SPACES), ""))
     if settings.get(_ADDS_SPACE, True):
         at_end = normalizers.Replace(Regex(r"(?<=[\s\S])\z"), " ")
         steps.append(at_end if is_suffix else normalizers.Prepend(" "))
-    return normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    return normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
 
 
 def _piece(message: bytes) -> _Piece:

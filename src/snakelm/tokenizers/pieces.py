@@ -70,6 +70,9 @@ class PieceTokenizer(BaseTokenizer):
     def vocabulary(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self._names)}
 
+    def scores(self) -> dict[str, float]:
+        return {name: self._pieces.get_score(number) for number, name in enumerate(self._names)}
+
     def to_json(self) -> str:
         """The content of tokenizer.json."""
         return describe_pieces(self._content, list(self._special))

@@ -95,8 +95,14 @@ class Writer(ABC):
     abilities: ClassVar[Collection[str]] = ()  # of tensor_parallel, pipeline_parallel, quantized
     dtype: ClassVar[str | None] = None  # if its program loads only one
     successor: ClassVar[str | None] = None  # the format that takes the families that it cannot hold
+    keeps_integers: ClassVar[bool] = True  # of a quantised source, if it has a quantised form
+    is_read: ClassVar[bool] = True  # whether snakelm also reads the format
+    only_file: ClassVar[Path | None] = None  # if the destination is to be this, and no folder
 
-    def __init__(self, export: "Export", layout: Layout) -> None:
+    def __init__(
+        self, export: "Export", layout: Layout, companions: Companions | None = None
+    ) -> None:
+        """`companions` are for a format that holds them in one file with the weights."""
         self.export, self.layout = export, layout
         self.architecture, self.config = export.architecture, export.architecture.config
 
