@@ -1,287 +1,227 @@
-"""Greedy decoding of released models, beside transformers, CTranslate2 and the bandwidth ceiling.
+"""Decoding and prefill of released models, beside llama.cpp, CTranslate2 and transformers.
 
-python benchmarks/decoding.py [CASE ...] [--batches 1 16] [--only NAME ...] [--rounds 3] [--small]
+python benchmarks/decoding.py [CASE ...] [--only NAME ...] [--all] [--rounds 3] [--small]
 """
 
-import json
 import math
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from statistics import fmean, median, stdev
 
 import harness
-import torch
+from decoding_jobs import (
+    BATCH,
+    DECODES,
+    ENTRIES,
+    REFERENCE,
+    SPECULATING,
+    Entry,
+    Task,
+    check_tokens,
+    make_task,
+    turns,
+)
+from engines import SAMPLING, Snakelm
 from harness import Contender, Result, Turns, judged
-from quantization import GPT2, demo_corpus, perplexity, windows_of
+from quantization import GPT2
 
 from snakelm.checkpoint.detect import find_model
-from snakelm.config import InferenceConfig, ParallelConfig
 from snakelm.data.store import DataStore
-from snakelm.hardware.gemm_profile import GemmProfile
-from snakelm.infer.decoding import Decoder
-from snakelm.infer.gemm.ceilings import measure_bandwidth
-from snakelm.infer.rank import _load
-from snakelm.infer.request import make_request
-from snakelm.parallel.mesh import open_mesh
+from snakelm.infer.gemm.ceilings import measure_bandwidth, measure_gemm_ceiling
+from snakelm.models import architecture_of
 
-REFERENCE = "transformers"
-MOST_PERPLEXITY = 0.01  # above the reference's
+CASES = {"gpt2": GPT2, "smollm2": "HuggingFaceTB/SmolLM2-135M"}
+MOST_PERPLEXITY = 0.01  # above the reference's, for 8 bits or more to be right
+COPIED_RUN = 4  # so many tokens in a row that are also in the prompt count as copied
 
-Rows = list[list[int]]
-# Prompts, and what to call at each token -> the completions.
-Complete = Callable[[Rows, Callable[..., None]], Rows]
+Results = Mapping[str, Result]
+Goals = Iterator[tuple[str, str, str]]  # the work, what it is held against, and the figure
 
 
-class Case(NamedTuple):
-    model: str
-    engines: Mapping[int, Sequence[str]]  # by batch
-    goals: Mapping[tuple[int, str], float]  # by batch and weights
+def differences(own: Result, other: Result) -> list[float]:
+    """Of the losses of the tokens that both have scored."""
+    return [a - b for a, b in zip(own.answer.losses, other.answer.losses, strict=False)]
 
 
-@dataclass(frozen=True)
-class Task:
-    case: Case
-    model: Path
-    scratch: Path
-    prompts: Rows
-    new_tokens: int
-    windows: Rows  # whose perplexity is measured
+def perplexity_change(own: Result, other: Result) -> float:
+    return math.expm1(fmean(differences(own, other)))
 
 
-class Answer(NamedTuple):
-    completions: Rows
-    perplexity: float
-    step_bytes: float | None = None  # that a step must read
+def perplexity_goal(own: Result, other: Result, most: float) -> str:
+    each = differences(own, other)
+    change, error = judged(math.expm1(fmean(each)), most=most, form="+.2%"), stdev(each)
+    return f"{change}, standard error {error / math.sqrt(len(each)):.2%} on {len(each):,} tokens"
 
 
-def decoding_turns(task: Task, complete: Complete) -> Turns:
-    times: list[float] = []
-    while True:
-        times[:] = [time.perf_counter()]
-        rows = complete(task.prompts, lambda *_: times.append(time.perf_counter()))
-        rate = sum(len(row) - 1 for row in rows) / (time.perf_counter() - times[1])
-        yield {"tokens_per_second": rate, "prefill_ms": 1000 * (times[1] - times[0])}
+def is_right(name: str, results: Results) -> bool:
+    """No engine is within the limit at 4 bits, where perplexity has a goal of its own."""
+    change = perplexity_change(results[name], results[REFERENCE])
+    return change <= MOST_PERPLEXITY or (ENTRIES[name].bits == 4 and math.isfinite(change))
 
 
-def gemm_profile(task: Task, weights: str) -> GemmProfile:
-    config, out = find_model(task.model).read_config(), task.scratch / "gemm_config.in"
-    sizes = [len(task.prompts), 1, len(task.prompts[0]), config.heads, config.head_size]
-    sizes += [config.ffn_size, config.vocab_size]
-    precision = ["fp32", "--quantize", "int8"] if weights == "int8" else [weights]
-    command = [sys.executable, "-m", "snakelm", "gemm", *map(str, sizes), *precision]
-    subprocess.run([*command, "--device=cpu", "--out", out], check=True, stdout=subprocess.DEVNULL)
-    return GemmProfile.read(GemmProfile.beside(out))
+def peers_in(results: Results, bits: int) -> list[str]:
+    entries = ENTRIES.items()
+    return [n for n, e in entries if n in results and e.engine is not Snakelm and e.bits == bits]
 
 
-def our_turns(task: Task, weights: str, profiled: bool = False, pruned: bool = True) -> Turns:
-    dtype, quantize = ("fp32", "int8") if weights == "int8" else (weights, None)
-    settings = InferenceConfig(
-        greedy=True,
-        max_new_tokens=task.new_tokens,
-        batch_size=len(task.prompts),
-        dtype=dtype,
-        quantize=quantize,
-    )
-    request = make_request(task.model, settings, task.prompts)
-    request.processors.prompting.end_ids.clear()  # every engine generates the full length
-    profile = gemm_profile(task, weights) if profiled else None
-    with open_mesh(ParallelConfig(), "cpu") as mesh:
-        model = _load(request, profile, mesh, dtype)
-        decoder = Decoder(model, settings, request.processors)
-        decoder.pruner = decoder.pruner if pruned else None
-        completions, timing = decoder.complete(task.prompts), decoder.timing
-        step_bytes = (timing.weight_bytes + timing.cache_bytes) / timing.steps
-        yield Answer(completions, perplexity(model, torch.tensor(task.windows)), step_bytes)
-        yield from decoding_turns(task, decoder.complete)
-
-
-def transformers_turns(task: Task, weights: str) -> Turns:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(task.model, dtype=torch.float32)
-    model.generation_config.eos_token_id = None
-
-    def complete(prompts: Rows, on_token: Callable[..., None]) -> Rows:
-        ids = torch.tensor(prompts)
-        lines = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            max_new_tokens=task.new_tokens,
-            logits_processor=[lambda _, scores: on_token() or scores],
+def quantized_goals(results: Results) -> Goals:
+    if (own := results.get("int8")) and (peer := results.get("llama.cpp-q8_0")):
+        speed = own.median("sampled") / peer.median("sampled")
+        yield "Sampling, 8 bits: speed", ENTRIES["llama.cpp-q8_0"].title, judged(speed, 1.2)
+        yield (
+            "Sampling, 8 bits: perplexity",
+            "fp32",
+            perplexity_goal(own, results[REFERENCE], 0.005),
         )
-        return lines[:, ids.shape[1] :].tolist()
-
-    with torch.no_grad():
-        windows = torch.tensor(task.windows)
-        loss = model(windows, labels=windows).loss.item()
-    yield Answer(complete(task.prompts, lambda: None), math.exp(loss))
-    yield from decoding_turns(task, complete)
-
-
-def ctranslate2_turns(task: Task, weights: str) -> Turns:
-    import ctranslate2
-
-    if not (folder := task.scratch / "ctranslate2").exists():
-        converter = [sys.executable, "-m", "ctranslate2.converters.transformers"]
-        command = [*converter, "--model", task.model, "--output_dir", folder]
-        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-            sys.exit(done.stderr)
-    compute_type = {"fp32": "float32", "int8": "int8"}[weights]
-    generator = ctranslate2.Generator(
-        str(folder), compute_type=compute_type, intra_threads=torch.get_num_threads()
-    )
-    vocabulary = json.loads((folder / "vocabulary.json").read_bytes())
-
-    def spelt(rows: Rows) -> list[list[str]]:
-        return [[vocabulary[token] for token in row] for row in rows]
-
-    def complete(prompts: Rows, on_token: Callable[..., None]) -> Rows:
-        results = generator.generate_batch(
-            spelt(prompts),
-            max_length=task.new_tokens,
-            end_token=[],
-            include_prompt_in_result=False,
-            callback=lambda _: bool(on_token()),
-        )
-        return [result.sequences_ids[0] for result in results]
-
-    scores = [p for row in generator.score_batch(spelt(task.windows)) for p in row.log_probs]
-    yield Answer(complete(task.prompts, lambda: None), math.exp(-sum(scores) / len(scores)))
-    yield from decoding_turns(task, complete)
+    if (own := results.get("int4")) and (peers := peers_in(results, 4)):
+        size = own.answer.weight_bytes
+        name = min(peers, key=lambda name: abs(results[name].answer.weight_bytes - size))
+        peer = results[name]
+        sizes = f"{peer.answer.weight_bytes / 1e6:.0f} MB to our {size / 1e6:.0f}"
+        against = f"{ENTRIES[name].title}, {sizes}"
+        speed = own.median("sampled") / peer.median("sampled")
+        yield "Sampling, 4 bits: speed", against, judged(speed, 1)
+        yield "Sampling, 4 bits: perplexity", against, perplexity_goal(own, peer, 0)
 
 
-class Engine(NamedTuple):
-    title: str
-    turns: Callable[[Task, str], Turns]
-    weights: str = "fp32"
-    allocator: bool = False  # whether a peer gets our settings
+def prefill_goals(results: Results) -> Goals:
+    """Where no peer of that precision is right, a user would take one with more bits."""
+    for name in ("fp32", "fp16", "int8", "int4"):
+        if name not in results:
+            continue
+        widths = (bits for bits in (4, 8, 16, 32) if bits >= ENTRIES[name].bits)
+        right = ([n for n in peers_in(results, bits) if is_right(n, results)] for bits in widths)
+        peer = min(next(filter(None, right)), key=lambda n: results[n].median("prefill"))
+        speed = judged(results[peer].median("prefill") / results[name].median("prefill"), 1)
+        figure = speed if is_right(name, results) else "void, by its perplexity"
+        yield f"Prefill, {name}: speed", ENTRIES[peer].title, figure
 
 
-profiled_turns = partial(our_turns, profiled=True)
-unpruned_turns = partial(our_turns, pruned=False)  # as sampling needs them
-ENGINES = {
-    REFERENCE: Engine("transformers", transformers_turns),
-    "transformers-allocator": Engine("transformers", transformers_turns, allocator=True),
-    "fp32": Engine("snakelm", our_turns),
-    "fp16": Engine("snakelm", our_turns, "fp16"),
-    "int8": Engine("snakelm", our_turns, "int8"),
-    "fp32-unpruned": Engine("snakelm, all logits", unpruned_turns),
-    "fp16-unpruned": Engine("snakelm, all logits", unpruned_turns, "fp16"),
-    "int8-unpruned": Engine("snakelm, all logits", unpruned_turns, "int8"),
-    "fp32-profile": Engine("snakelm, GEMM profile", profiled_turns),
-    "ctranslate2": Engine("CTranslate2", ctranslate2_turns),
-    "ctranslate2-allocator": Engine("CTranslate2", ctranslate2_turns, allocator=True),
-    "ctranslate2-int8": Engine("CTranslate2", ctranslate2_turns, "int8"),
-}
-AT_LARGER_BATCHES = ["transformers-allocator", "fp32", "ctranslate2"]
-CASES = {
-    "gpt2": Case(
-        GPT2,
-        {1: list(ENGINES), 16: AT_LARGER_BATCHES},
-        {(1, "fp32"): 1.7, (1, "fp16"): 3, (1, "int8"): 4, (16, "fp32"): 1.5},
-    ),
-    "smollm2": Case(
-        "HuggingFaceTB/SmolLM2-135M",
-        {1: ["transformers-allocator", "fp32", "fp16", "int8", "fp32-unpruned"]},
-        {(1, "fp32"): 2.5},
-    ),
-}
+def batch_goal(task: Task, results: Results) -> Goals:
+    if not (own := results.get("fp32-batch")):
+        return
+    architecture, job = architecture_of(find_model(task.model).read_config()), task.jobs["batch"]
+    config, weights = architecture.config, architecture.weights.values()
+    multiplied = sum(math.prod(weight.shape) for weight in weights if weight.quantizable)
+    multiplied += architecture.vocab_size * config.hidden_size
+    keys = len(job.prompts[0]) + job.new_tokens / 2
+    flops = 2 * multiplied + 4 * keys * config.layers * config.heads * config.head_size
+    step_bytes, ceilings = own.answer.weight_bytes + own.answer.cache_bytes, results["ceilings"]
+    most = BATCH * ceilings.median("bandwidth") / step_bytes, ceilings.median("flops") / flops
+    against = "the lower ceiling: {:,.0f} tokens/s by bandwidth, {:,.0f} by GEMM".format(*most)
+    share = judged(own.median("batch") / min(most), 0.7, form=".0%")
+    yield f"Batch {BATCH}, fp32: {own.spread('batch')} tokens/s", against, share
 
 
-def check_tokens(name: str, answer: Answer, reference: Answer) -> str | None:
-    """Fewer bits may change the tokens. Their perplexity is judged beside their speed."""
-    pairs = list(zip(answer.completions, reference.completions, strict=True))
-    if any(len(own) != len(wanted) for own, wanted in pairs):
-        return f"it generates another number of tokens than {REFERENCE}"
-    if ENGINES[name].weights == "fp32" and (other := sum(own != wanted for own, wanted in pairs)):
-        return f"{other} of {len(pairs)} completions differ from those of {REFERENCE}"
-    return None
+def speculation_goals(task: Task, results: Results) -> Goals:
+    """Each turn times both, one after the other, so the ratio is of a turn."""
+    for name, result in results.items():
+        for job, least in (("copied", 1.8), ("sampled", 0.97)):
+            if job + SPECULATING not in result.rounds[0]:
+                continue
+            gain = median(turn[job + SPECULATING] / turn[job] for turn in result.rounds)
+            (prompt,), (text,) = task.jobs[job].prompts, result.answer.completions[job]
+            given = set(runs_of(prompt))
+            copied = fmean(run in given for run in runs_of(text))
+            against = f"none, on a text whose {COPIED_RUN}-grams are {copied:.0%} the prompt's"
+            yield f"Speculation, {name}: {job} text", against, judged(gain, least)
 
 
-def row_of(
-    case: Case, engine: Engine, result: Result, reference: Result, bandwidth: float
-) -> list[str]:
-    answer, rate = result.answer, result.median("tokens_per_second")
-    batch, share, goal = len(answer.completions), "", None
-    if answer.step_bytes:
-        most = batch * bandwidth / answer.step_bytes
-        share, goal = f"{rate / most:.0%} of {most:,.0f}", case.goals.get((batch, engine.weights))
-    speed = judged(rate / reference.median("tokens_per_second"), goal)
-    change = answer.perplexity / reference.answer.perplexity - 1
-    if not change <= MOST_PERPLEXITY:
-        speed = f"void: perplexity {change:+.1%}"
+def runs_of(ids: list[int]) -> list[tuple[int, ...]]:
+    return list(zip(*(ids[start:] for start in range(COPIED_RUN)), strict=False))
+
+
+def row_of(name: str, results: Results) -> list[str]:
+    result, reference = results[name], results[REFERENCE]
+    answer, rate, share = result.answer, "", ""
+    if "sampled" in result.rounds[0]:
+        rate = result.spread("sampled", ",.1f")
+        if answer.cache_bytes:
+            most = results["ceilings"].median("bandwidth") / (
+                answer.weight_bytes + answer.cache_bytes
+            )
+            share = f"{result.median('sampled') / most:.0%}"
+    perplexity = math.exp(fmean(answer.losses[: len(reference.answer.losses)]))
+    verdict = "" if is_right(name, results) else ", not right"
     return [
-        engine.title + ", our allocator settings" * engine.allocator,
-        engine.weights,
-        result.spread("tokens_per_second", ",.1f"),
-        speed,
+        ENTRIES[name].title,
+        f"{answer.weight_bytes / 1e6:,.0f}" if answer.weight_bytes else "",
+        rate,
         share,
-        result.spread("prefill_ms"),
-        f"{answer.perplexity:.2f}",
+        result.spread("prefill"),
+        f"{perplexity:.2f} ({perplexity_change(result, reference):+.2%}{verdict})",
     ]
 
 
-def compare(task: Task, names: Sequence[str], rounds: int) -> bool:
-    """Returns whether all were right."""
+def print_results(case: str, task: Task, results: Results) -> None:
+    job, ceilings = task.jobs["sampled"], results["ceilings"]
+    sampling = ", ".join(f"{key} {value}" for key, value in SAMPLING.items())
+    exact = [
+        ENTRIES[n].title
+        for n, r in results.items()
+        if r.answer and "greedy" in r.answer.completions
+    ]
+    print(
+        f"`{case}`, {len(job.prompts[0])} + {job.new_tokens} tokens with {sampling}. Copying and "
+        f"the batch are greedy, and add {task.jobs['batch'].new_tokens}. The ceilings are "
+        f"{ceilings.median('bandwidth') / 1e9:.1f} GB/s and {ceilings.median('flops') / 1e9:.0f} "
+        f"GFLOP/s. Perplexity is of {len(results[REFERENCE].answer.losses):,} tokens. These give "
+        f"the same greedy tokens: {', '.join(exact)}.\n"
+    )
+    harness.print_table(
+        ["Engine", "Weights, MB", "Tokens/s", "Of bandwidth", "Prefill, ms", "Perplexity"],
+        (row_of(name, results) for name, each in results.items() if "prefill" in each.rounds[0]),
+    )
+    goals = [*quantized_goals(results), *prefill_goals(results), *batch_goal(task, results)]
+    harness.print_table(["Work", "Against", "Figure"], [*goals, *speculation_goals(task, results)])
+
+
+def ceiling_turns() -> Turns:
+    yield None
+    while True:
+        flops = measure_gemm_ceiling(harness.CPU, "fp32")
+        yield {"bandwidth": measure_bandwidth(harness.CPU), "flops": flops}
+
+
+def compare(case: str, task: Task, entries: Mapping[str, Entry], rounds: int) -> bool:
+    """Returns whether all gave the right tokens, and ours the right perplexity."""
     contenders = [
         Contender(
-            name,
-            partial(engine.turns, task, engine.weights),
-            harness.OUR_ALLOCATOR if engine.allocator else {},
+            name, partial(turns, task, e), {} if e.engine is Snakelm else harness.OUR_ALLOCATOR
         )
-        for name, engine in ENGINES.items()
-        if name in (REFERENCE, *names)
+        for name, e in entries.items()
     ]
-    contenders.append(harness.ceiling(partial(measure_bandwidth, harness.CPU)))
-    results = harness.race(contenders, rounds, check_tokens)
-    all_right, bandwidth = len(results) == len(contenders), results.pop("ceiling").median("rate")
-    print(
-        f"`{task.case.model}` at batch {len(task.prompts)}, {len(task.prompts[0])} + "
-        f"{task.new_tokens} tokens. Memory is read at {bandwidth / 1e9:.1f} GB/s. Perplexity is of "
-        f"{len(task.windows)} x {len(task.windows[0])} tokens.\n"
-    )
-    speed = ["Tokens/s", f"Times {REFERENCE}", "Of the ceiling"]
-    harness.print_table(
-        ["Engine", "Weights", *speed, "Prefill, ms", "Perplexity"],
-        (
-            row_of(task.case, ENGINES[n], each, results[REFERENCE], bandwidth)
-            for n, each in results.items()
-        ),
-    )
-    return all_right
+    contenders.append(Contender("ceilings", ceiling_turns))
+    results = harness.race(contenders, rounds, partial(check_tokens, task))
+    print_results(case, task, results)
+    ours = (n for n, e in entries.items() if e.engine is Snakelm and "prefill" in e.jobs)
+    return len(results) == len(contenders) and all(is_right(name, results) for name in ours)
 
 
 def main() -> None:
     parser = harness.common_parser(__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--batches", type=int, nargs="+")
-    parser.add_argument("--only", nargs="+", choices=ENGINES, help=f"beside {REFERENCE}")
+    parser.add_argument("--only", nargs="+", choices=ENTRIES, help=f"beside {REFERENCE}")
+    parser.add_argument("--all", action="store_true", help="also decode where no goal needs that")
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
     harness.print_machine(options)
-    length, new_tokens, window = (4, 3, 8) if options.small else (128, options.new_tokens, 256)
-    all_right = True
+    entries = {
+        name: entry._replace(jobs=DECODES) if options.all and entry.jobs == ("prefill",) else entry
+        for name, entry in ENTRIES.items()
+        if name in (REFERENCE, *(options.only or ENTRIES))
+    }
+    all_right, store = True, DataStore(options.data_dir)
     for case in map(CASES.get, options.cases or CASES):
-        corpus = demo_corpus(DataStore(options.data_dir), case.model)
-        model, windows = find_model(case.model).folder, windows_of(corpus, 2, window).tolist()
         with tempfile.TemporaryDirectory() as scratch:
-            for batch in options.batches or case.engines:
-                prompts = windows_of(corpus, batch, length).tolist()
-                usual = case.engines.get(batch, AT_LARGER_BATCHES)
-                task = Task(case, model, Path(scratch), prompts, new_tokens, windows)
-                all_right &= compare(task, options.only or usual, options.rounds)
+            task = make_task(case, Path(scratch), store, options.new_tokens, options.small)
+            all_right &= compare(case, task, entries, options.rounds)
     sys.exit(not all_right)
 
 

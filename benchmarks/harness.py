@@ -32,7 +32,7 @@ OUR_ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 SETTLING_SECONDS = 0.2  # the last contender's threads spin this long before they sleep
-PACKAGES = ("snakelm", "torch", "transformers", "ctranslate2", "snakemake")
+PACKAGES = ("snakelm", "torch", "transformers", "ctranslate2", "llama-cpp-python", "snakemake")
 
 Figures = dict[str, float]
 Turns = Iterator[Any]
