@@ -79,17 +79,19 @@ class Gemv(Case):
 
         self.for_each_kernel(check)
 
-    def test_every_integer_is_read_at_every_place(self):
+    def test_every_integer_is_read_at_every_place_with_scales_of_either_type_and_sign(self):
         def check(method, dtype, bits):
             if bits == 16:
                 return
             count = 2**bits
             values = (torch.arange(count)[:, None] + 7 * torch.arange(32)) % count - count // 2
-            scales = quantize(torch.ones(count, 32, dtype=dtype), bits).scales.fill_(1)
+            scales = torch.tensor([[1], [-2]]).repeat(count // 2, 1)
+            expected = (values * scales).T
+            scales = scales.to(dtype if dtype == torch.float16 else torch.float32)
             weight = Quantized(values.to(DEVICE, torch.int8), scales.to(DEVICE), bits)
             picks = torch.eye(32, dtype=dtype, device=DEVICE)[: 128 // bits].split(16)
             found = torch.cat([launched(method, x, method.prepare(weight)) for x in picks])
-            assert torch.equal(found.cpu().long(), values.T[: len(found)])
+            assert torch.equal(found.cpu().long(), expected[: len(found)])
 
         self.for_each_kernel(check)
 
