@@ -24,8 +24,9 @@ from snakelm.infer.decoding import Decoder, Timing
 from snakelm.infer.gemm.ceilings import measure_bandwidth
 from snakelm.infer.gemm.race import time_shapes
 from snakelm.infer.gemm.shapes import Workload, gemms_of
-from snakelm.infer.loading import Quantization, load_model
+from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
+from snakelm.infer.quantizing import Quantization
 from snakelm.kernels.quantized import BITS
 from snakelm.models import architecture_of
 from snakelm.models.sharding import Box

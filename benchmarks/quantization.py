@@ -1,4 +1,4 @@
-"""What quantising costs a model in perplexity, and what it saves in memory.
+"""What quantising costs a model in perplexity and KL divergence, and what it saves in memory.
 
 python benchmarks/quantization.py [MODEL] [--windows 16] [--length 1024]
 """
@@ -6,6 +6,8 @@ python benchmarks/quantization.py [MODEL] [--windows 16] [--length 1024]
 import argparse
 import math
 import tempfile
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,6 @@ from snakelm.data.store import DataStore
 from snakelm.data.tokens.indexed import TokenFile, spread_windows
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import LoadedModel, load_model
-from snakelm.models.layers import Linear
 from snakelm.steps.preprocess import prepare
 
 GPT2 = "openai-community/gpt2"
@@ -42,11 +43,20 @@ def perplexity(model: LoadedModel, windows: Tensor) -> float:
     return math.exp(sum(losses) / len(losses))
 
 
-def held_bytes(model: LoadedModel) -> tuple[int, int]:
-    """In the linear layers, scales and biases included, and in the whole model."""
-    linear = [each for each in model.stage.modules() if isinstance(each, Linear)]
-    in_layers = sum(tensor.nbytes for layer in linear for tensor in layer.parameters())
-    return in_layers, sum(tensor.nbytes for tensor in model.stage.parameters())
+@torch.no_grad()
+def compare(models: Sequence[LoadedModel], windows: Tensor) -> list[tuple[float, float]]:
+    """Each one's perplexity, and its KL divergence from the first, which chance moves far less."""
+    sums = torch.zeros(len(models), 2, dtype=torch.float64)
+    for ids in windows:
+        logs = [m.stage.logits(m.stage(ids[None, :-1]))[0].log_softmax(-1) for m in models]
+        for own, each in zip(sums, logs, strict=True):
+            own[0] += F.nll_loss(each, ids[1:])
+            own[1] += F.kl_div(each, logs[0], reduction="batchmean", log_target=True)
+    return [(math.exp(loss), divergence) for loss, divergence in (sums / len(windows)).tolist()]
+
+
+def held_bytes(model: LoadedModel) -> int:
+    return sum(tensor.nbytes for tensor in model.stage.parameters())
 
 
 def demo_corpus(store: DataStore, model: str = GPT2) -> Path:
@@ -72,16 +82,18 @@ def main() -> None:
     windows = windows_of(prefix, options.windows, options.length)
     source, workload = find_model(options.model).open(), Workload(1, options.length, 1)
 
-    print("| Weights | Perplexity | Change | Linear layers, MB | Whole model, MB |")
-    print("|---|---|---|---|---|")
-    plain = None
+    models, seconds = [], []
     for kind in (None, "int8", "int4"):
-        model = load_model(source, workload, torch.device("cpu"), "fp32", quantize=kind)
-        value = perplexity(model, windows)
-        plain = plain or value
-        sizes = " | ".join(f"{size / 1e6:.0f}" for size in held_bytes(model))
+        started = time.perf_counter()
+        models.append(load_model(source, workload, torch.device("cpu"), "fp32", quantize=kind))
+        seconds.append(time.perf_counter() - started)
+    results = compare(models, windows)
+    print("| Weights | Perplexity | Change | KL divergence | MB | Seconds to load |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for model, (value, divergence), loading in zip(models, results, seconds, strict=True):
         print(
-            f"| {kind or 'fp32'} | {value:.2f} | {value / plain - 1:+.2%} | {sizes} |", flush=True
+            f"| {model.quantize or 'fp32'} | {value:.2f} | {value / results[0][0] - 1:+.2%} | "
+            f"{divergence:.4f} | {held_bytes(model) / 1e6:.0f} | {loading:.1f} |"
         )
 
 

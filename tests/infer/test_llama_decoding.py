@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from infer.test_quantizing import round_weights
 from infer.tiny_model import LLAMA, RandomWeights
 
 from benchmarks.forcing import forced_logits
@@ -18,7 +19,7 @@ from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
 from snakelm.kernels.native import library
 from snakelm.kernels.native.graph import CpuGraph
-from snakelm.kernels.quantized import BITS, default_groups, quantize
+from snakelm.kernels.quantized import BITS
 from snakelm.models import architecture_of
 from snakelm.models.prompting import Prefix
 
@@ -92,10 +93,7 @@ def test_quantised_at_smollm2s_width_it_is_the_model_of_the_rounded_weights(kind
     model = load(weights, kind)
     assert model.gemm_methods["mlp.up"] == f"{kind}-native"
     assert model.stage.blocks["0"].mlp.up.scales.size(1) == {8: 9, 4: 18}[bits]
-    for name, weight in weights.architecture.weights.items():
-        if weight.quantizable:
-            rounded = quantize(weights.tensors[name], bits, default_groups(weight.shape[1], bits))
-            weights.tensors[name] = rounded.dequantize(torch.float32)
+    round_weights(weights, kind)
     assert_steps_match_whole_passes(model, weights, PROMPTS, graphed=True)
 
 

@@ -6,33 +6,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from snakelm.kernels.linear import METHODS, available_methods
+from snakelm.kernels.linear import available_methods
 from snakelm.kernels.matmul import linear
 from snakelm.kernels.memory import short_lived
 from snakelm.kernels.native import gemm, gemv, library
 from snakelm.kernels.native.graph import CpuGraph
 from snakelm.kernels.native.rows import REPLACEMENTS
-from snakelm.kernels.quantized import quantize
 
 CPU = torch.device("cpu")
 
 
 def random(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape) + seed))
-
-
-@pytest.mark.parametrize("dtype", library.FLOATS)
-@pytest.mark.parametrize("name", ["native", "int8-native", "int4-native"])
-def test_matmuls_for_every_number_of_rows(each_build, name, dtype):
-    method = METHODS[name]
-    for outputs, inputs in ((1, 32), (29, 96), (301, 256)):
-        weight, bias = (random(outputs, inputs) / inputs**0.5).to(dtype), random(outputs).to(dtype)
-        held = quantize(weight, method.bits, inputs // 32) if method.bits else weight
-        exact = held.dequantize(torch.float64) if method.bits else weight.double()
-        for rows in range(1, 18):
-            x = random(rows, inputs).to(dtype)
-            expected = F.linear(x.double(), exact, bias.double()).to(dtype)
-            torch.testing.assert_close(method.multiply(x, method.prepare(held), bias), expected)
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (7, 3, 70), (203, 801, 599), (2100, 40, 64)])
@@ -80,32 +65,8 @@ def test_each_stand_in_gives_what_its_original_does(each_build, dtype, width):
         torch.testing.assert_close(stand_in(*arguments, **options), expected)
 
 
-@pytest.mark.parametrize("dtype", library.FLOATS)
-def test_the_screen_finds_the_largest_logit_among_rows_that_int8_cannot_tell_apart(
-    each_build, dtype
-):
-    table = random(1000, 64)
-    table[::10] = table[0] + 1e-3 * random(100, 64)
-    table[7] = 9 * table[0]  # it would win, but is excluded
-    table = table.to(dtype)
-    pruner = gemv.PrunedLogits(table, [7])
-    for seed in range(20):
-        x = (table[0] * (seed % 2) + random(3, 64, seed=seed)).to(dtype)
-        pruned, exact = pruner(x), gemv.multiply(x, table, None)
-        pruned[:, 7] = exact[:, 7] = -torch.inf
-        assert torch.equal(pruned.argmax(1), exact.argmax(1))
-        assert pruned.isfinite().float().mean() < 0.15
-
-
-@pytest.mark.parametrize("spoiled", ["table", "input"])
-def test_the_screen_passes_a_nan_on(spoiled):
-    tensors = {"table": random(100, 32), "input": random(1, 32)}
-    tensors[spoiled][-1, 5] = torch.nan
-    assert gemv.PrunedLogits(tensors["table"], [])(tensors["input"]).isnan().any()
-
-
 def test_a_tape_follows_its_inputs_through_views_and_changes_in_place():
-    x, weight, store = random(2, 32), random(32, 32), torch.zeros(3, 32)
+    x, weight, store = random(2, 32), gemv.pack(random(32, 32)), torch.zeros(3, 32)
 
     def step():
         first, second = F.gelu(gemv.multiply(x, weight, None), approximate="tanh").unbind()

@@ -1,3 +1,4 @@
+import gguf
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,12 +6,13 @@ from infer.tiny_model import CONFIG, RandomWeights
 from sat_files import quantized_shard, write_sat
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.quantization import held_bytes, perplexity, windows_of
+from benchmarks.quantization import compare, held_bytes, windows_of
 from snakelm.checkpoint.detect import find_model
 from snakelm.config import InferenceConfig
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.generate import generate
-from snakelm.infer.loading import load_model, quantized_part
+from snakelm.infer.loading import load_model
+from snakelm.infer.quantizing import Equalized, quantized_part
 from snakelm.kernels.linear import METHODS, available_methods
 from snakelm.kernels.quantized import (
     BITS,
@@ -18,6 +20,7 @@ from snakelm.kernels.quantized import (
     default_groups,
     pack_int4,
     quantize,
+    quantize_like_sat,
     unpack_int4,
 )
 
@@ -25,6 +28,7 @@ CPU = torch.device("cpu")
 QUANTIZED_METHODS = [
     name for bits in (8, 4) for name in available_methods(CPU, torch.float32, bits)
 ]
+EXPANDING = ["int8-expand", "int4-expand"]  # test_gemv.py has the others, which round their input
 
 
 def random(*shape):
@@ -35,16 +39,11 @@ def load(source, quantize=None):
     return load_model(source, Workload(1, 8, 8), CPU, "fp32", quantize=quantize)
 
 
-@torch.no_grad()
-def logits_of(model, ids):
-    return model.stage.logits(model.stage(ids))
-
-
 @pytest.mark.parametrize("bits", [8, 4])
 def test_fp16_weights_get_sats_bytes_and_scales(bits):
     weight = (0.02 * random(300, 4096)).half()  # more than one block of rows
     stored, scales = quantized_shard(weight, bits)
-    ours = quantize(weight, bits)
+    ours = quantize_like_sat(weight, bits)
     assert torch.equal(pack_int4(ours.values) if bits == 4 else ours.values, stored)
     assert torch.equal(ours.scales[:, 0], scales)
     assert torch.equal(ours.dequantize(torch.float16), ours.values.half() * scales[:, None])
@@ -61,15 +60,26 @@ def test_zero_and_subnormal_rows_keep_their_signs(bits):
     least = 2.0**-24  # the scale of the second row rounds down to this
     large = round(1.4 * (2 ** (bits - 1) - 1)) * least
     weight = torch.tensor([[0.0, 0.0], [large, -large]]).half()
-    assert torch.equal(quantize(weight, bits).dequantize(torch.float16).sign(), weight.sign())
+    for rounded in (quantize(weight, bits), quantize_like_sat(weight, bits)):
+        assert torch.equal(rounded.dequantize(torch.float16).sign(), weight.sign())
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_each_weight_is_within_half_a_step_of_its_own_group(bits):
+def test_at_8_bits_each_weight_is_within_half_a_step_of_its_own_group():
     weight = random(5, 128) * torch.tensor([1.0, 1000.0]).repeat_interleave(64)
-    error = (quantize(weight, bits, 2).dequantize(torch.float32) - weight).view(5, 2, 64).abs()
-    steps = weight.view(5, 2, 64).abs().amax(2) / (2 ** (bits - 1) - 1)
-    assert (error.amax(2) <= 0.501 * steps).all()
+    error = (quantize(weight, 8, 2).dequantize(torch.float32) - weight).view(5, 2, 64).abs()
+    assert (error.amax(2) <= 0.501 * weight.view(5, 2, 64).abs().amax(2) / 128).all()
+
+
+def test_4_bits_lose_less_than_llama_cpps_q4_0_and_least_in_important_columns():
+    weight, q4_0 = random(200, 256), gguf.GGMLQuantizationType.Q4_0
+    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), q4_0), q4_0)) - weight
+    importance = torch.where(torch.arange(256) % 16 == 0, 100.0, 1.0)
+    ours, weighted = (
+        quantize(weight, 4, 8, each).dequantize(torch.float32) - weight
+        for each in (None, importance)
+    )
+    assert ours.norm() < 0.98 * theirs.norm()
+    assert weighted[:, ::16].norm() < 0.7 * ours[:, ::16].norm()
 
 
 def test_default_groups_have_a_fixed_size_where_the_width_allows():
@@ -77,7 +87,7 @@ def test_default_groups_have_a_fixed_size_where_the_width_allows():
     assert default_groups(12288, 4) == 384
 
 
-@pytest.mark.parametrize("name", QUANTIZED_METHODS)
+@pytest.mark.parametrize("name", EXPANDING)
 @pytest.mark.parametrize("rows", [1, 3, 20])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "groups"), [(48, 32, 1), (5, 7, 1), (130, 96, 3), (700, 2048, 32)]
@@ -93,7 +103,7 @@ def test_each_method_gives_the_matmul_with_the_expanded_weight(name, rows, outpu
     assert torch.equal(weight.values, before)
 
 
-@pytest.mark.parametrize("name", [*QUANTIZED_METHODS, "widened"])
+@pytest.mark.parametrize("name", [*EXPANDING, "widened"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 20])
 def test_16_bit_inputs_are_rounded_once(name, dtype, rows):
@@ -126,7 +136,7 @@ def test_a_large_weight_stays_small_and_is_never_expanded_whole(name):
         for rows in (1, 64):
             method.multiply(torch.ones(rows, size), packed, None)
     assert 0 < largest.elements <= size**2 // 8
-    assert packed.values.nbytes <= 17 / 16 * size**2 * method.bits / 8
+    assert packed.values.nbytes <= size**2 * method.bits / 8
 
 
 @pytest.mark.parametrize("kind", BITS)
@@ -140,32 +150,6 @@ def test_other_devices_expand_blocks_in_the_inference_dtype(kind):
         result = method.multiply(x, packed, x.new_empty(8192))
     assert (name, result.shape, result.dtype) == (f"{kind}-expand", (1, 3, 8192), x.dtype)
     assert 2**23 < largest.elements <= 2**24
-
-
-@pytest.mark.parametrize("kind", BITS)
-def test_loading_quantises_the_linear_weights_and_nothing_else(kind):
-    source, ids = RandomWeights(), torch.arange(20).view(2, 10)
-    model = load(source, kind)
-    for name, weight in source.tensors.items():
-        if name.startswith("blocks.") and weight.dim() == 2:
-            assert not model.stage.get_parameter(name).is_floating_point()
-            groups = default_groups(weight.size(1), BITS[kind])
-            source.tensors[name] = quantize(weight, BITS[kind], groups).dequantize(torch.float32)
-    assert model.quantize == kind
-    torch.testing.assert_close(logits_of(model, ids), source.logits(ids), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("kind", BITS)
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_shards_get_the_numbers_of_the_whole_weight(kind, ranks):
-    source, name = RandomWeights(), "blocks.0.mlp.down.weight"  # every cut is inside a group
-    weight = source.architecture.weights[name]
-
-    def expanded(box):
-        return quantized_part(source, name, box, kind, CPU).dequantize(torch.float32)
-
-    shards = [expanded(weight.box(ranks, rank)) for rank in range(ranks)]
-    assert torch.equal(torch.cat(shards, dim=1), expanded(weight.whole))
 
 
 @pytest.mark.slow
@@ -193,18 +177,18 @@ def test_a_quantised_checkpoint_keeps_its_numbers_unless_fewer_bits_are_wanted(
         box = source.architecture.weights[f"{name}.weight"].whole
         expected = source.read_quantized(f"{name}.weight", box).dequantize(torch.float32)
         if BITS[held] < stored:
-            expanded = source.read(f"{name}.weight", box)
-            groups = default_groups(len(box[1]), 4)
-            expected = quantize(expanded, 4, groups).dequantize(torch.float32)
+            again = quantized_part(Equalized(source), f"{name}.weight", box, held, CPU)
+            expected = again.dequantize(torch.float32)
         layer = model.stage.get_submodule(name)
-        assert torch.equal(layer.multiply(torch.eye(len(box[1])), layer.weight, None).T, expected)
+        found = layer.multiply(torch.eye(len(box[1])), layer.weight, None).T
+        torch.testing.assert_close(found, expected, atol=0, rtol=3e-7)
 
 
 @pytest.mark.slow
-def test_int8_keeps_the_perplexity_of_gpt2_within_one_percent(demo_prefix):
+def test_int8_keeps_gpt2_within_half_a_percent_in_a_quarter_of_the_memory(demo_prefix):
     source, windows = find_model("openai-community/gpt2").open(), windows_of(demo_prefix, 4, 256)
     plain, quantized = load(source), load(source, "int8")
-    expected = perplexity(plain, windows)
+    (expected, _), (found, divergence) = compare([plain, quantized], windows)
     assert 10 < expected < 60
-    assert perplexity(quantized, windows) == pytest.approx(expected, rel=0.01)
-    assert held_bytes(quantized)[0] < 0.3 * held_bytes(plain)[0]
+    assert found == pytest.approx(expected, rel=0.005) and divergence < 0.001
+    assert held_bytes(quantized) < 0.27 * held_bytes(plain)

@@ -15,7 +15,14 @@ from snakelm.checkpoint.parts import (
 )
 from snakelm.checkpoint.reading import Checkpoint
 from snakelm.core.errors import UserError
-from snakelm.kernels.quantized import BITS, Quantized, default_groups, pack_int4, quantize
+from snakelm.kernels.quantized import (
+    BITS,
+    Quantized,
+    default_groups,
+    pack_int4,
+    quantize,
+    quantize_like_sat,
+)
 from snakelm.models import Box
 from snakelm.models.sharding import overlap
 from snakelm.models.weights import WeightSource
@@ -51,7 +58,7 @@ class Export:
         return Part(place, Array(key, self.dtype_of(place.name), place.stored_shape))
 
     def quantized_part(self, place: Place, key: str, scales_key: str, grouped: bool = True) -> Part:
-        """Unless `grouped`, with one scale to a row."""
+        """Unless `grouped`, with one scale to a row, as SAT rounds."""
         assert self.quantization
         bits, columns = BITS[self.quantization], place.box[1]
         if bits == 4 and len(columns) % 2:
@@ -70,8 +77,8 @@ class Export:
                 f"or add --quantize {self.quantization} to quantise a second time, at some loss."
             )
         else:
-            groups = default_groups(len(columns), bits)
-            scales = quantize(self._read(place.name, first_row), bits, groups).scales
+            groups = default_groups(len(columns), bits) if grouped else None
+            scales = self._quantized(place.name, first_row, groups).scales
         shape = (place.rows, scales.shape[1]) if grouped else (place.rows,)
         return Part(
             place,
@@ -85,7 +92,7 @@ class Export:
         if not (part.scales and self.quantization):
             return self._read(name, box)
         if part.place not in self._kept:
-            return quantize(self._read(name, box), BITS[self.quantization], part.groups)
+            return self._quantized(name, box, part.groups if part.scales.shape[1:] else None)
         assert isinstance(self.source, Checkpoint)
         stored = self.source.read_quantized(name, box)
         assert stored
@@ -104,6 +111,11 @@ class Export:
     def blocks(self, part: Part) -> Iterator[Tensor]:
         """Of a part without scales, in its stored order. A segment's are [group, row, ...]."""
         return _in_stored_order(part.place, self._read(part.place.name, part.place.box))
+
+    def _quantized(self, name: str, box: Box, groups: int | None) -> Quantized:
+        assert self.quantization
+        weight, bits = self._read(name, box), BITS[self.quantization]
+        return quantize(weight, bits, groups) if groups else quantize_like_sat(weight, bits)
 
     def _stored_scales(self, name: str, box: Box) -> Tensor | None:
         if isinstance(self.source, Checkpoint) and self.source.quantization == self.quantization:

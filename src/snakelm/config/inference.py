@@ -20,7 +20,8 @@ class InferenceConfig(Section):
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is fp32 on a CPU, and on an accelerator the 16-bit type of `config/devices.yaml`."""
     quantize: Literal["int8", "int4"] | None = None
-    """Hold the layers' linear weights as integers. A quantised checkpoint stays quantised."""
+    """Hold the layers' linear weights as integers, and the output layer in 8 bits.
+    A quantised checkpoint stays quantised."""
     graph: bool = True
     """Replay each decoding step as a CUDA graph, or its CPU counterpart, where that works."""
     speculate: bool = False

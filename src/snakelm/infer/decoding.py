@@ -138,7 +138,7 @@ def _make_pruner(
     if not (allows_pruning(settings, processors) and model.stage.is_last):
         return None
     layer = model.stage.output
-    if not gemv.supports(layer.weight[0], layer.weight):
+    if not gemv.can_prune(layer.weight):
         return None
     unwanted = (*processors.never, *range(layer.size, layer.rows.stop))
     excluded = [row - layer.rows.start for row in unwanted if row in layer.rows]

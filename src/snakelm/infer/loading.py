@@ -1,9 +1,8 @@
 """One rank's share of a model, with each weight in the layout that multiplies fastest."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,17 +14,21 @@ from snakelm.hardware import tunable
 from snakelm.hardware.device import DTYPES
 from snakelm.hardware.gemm_profile import GemmTiming
 from snakelm.infer.gemm.shapes import Workload, choose_method, gemms_of
+from snakelm.infer.quantizing import (
+    Quantization,
+    Standardized,
+    choose_quantization,
+    prepared_for,
+    quantized_output,
+    quantized_part,
+)
 from snakelm.kernels.attention import AttentionKind
 from snakelm.kernels.attention_probe import probe_attention
 from snakelm.kernels.linear import Method, available_methods
-from snakelm.kernels.quantized import BITS, Quantized, default_groups
-from snakelm.kernels.quantized import quantize as quantize_weight
+from snakelm.kernels.quantized import BITS, Quantized
 from snakelm.models.layers import Embedding, Linear, Stage
-from snakelm.models.sharding import Box
-from snakelm.models.weights import StoredModel, WeightSource
+from snakelm.models.weights import WeightSource
 from snakelm.parallel.stages import split_layers
-
-Quantization = Literal["int8", "int4"]
 
 
 @dataclass(frozen=True)
@@ -40,31 +43,6 @@ class LoadedModel:
     quantize: Quantization | None = None  # how the layers' weights are held
     tensor_group: dist.ProcessGroup | None = None  # the ranks that share this stage
     pipeline_group: dist.ProcessGroup | None = None  # those with the same share of each stage
-
-
-def choose_quantization(source: WeightSource, wanted: Quantization | None) -> Quantization | None:
-    """The fewer bits of what is stored and what is wanted. More would only take more memory."""
-    kinds = [kind for kind in (_stored_quantization(source), wanted) if kind]
-    return min(kinds, key=BITS.__getitem__) if kinds else None
-
-
-def quantized_part(
-    source: WeightSource, name: str, box: Box, kind: Quantization, device: torch.device
-) -> Quantized:
-    """The stored integers, or else those that quantising the whole weight would give that part."""
-    bits = BITS[kind]
-    if _stored_quantization(source) == kind and (
-        stored := cast(StoredModel, source).read_quantized(name, box)
-    ):
-        values, scales = (each.to(device, copy=True) for each in (stored.values, stored.scales))
-        return Quantized(values, scales, bits)
-    rows, columns = box
-    width = source.architecture.weights[name].shape[1]
-    size = width // default_groups(width, bits)
-    whole_groups = range(columns.start // size * size, math.ceil(columns.stop / size) * size)
-    weight = source.read(name, (rows, whole_groups)).to(device)
-    covering = quantize_weight(weight, bits, len(whole_groups) // size)
-    return covering.columns(columns.start - whole_groups.start, columns.stop - whole_groups.start)
 
 
 def load_model(
@@ -97,34 +75,44 @@ def load_model(
 
     quantize = choose_quantization(source, quantize)
     bits = BITS[quantize] if quantize else None
+    gemms = [gemm.quantized(bits) for gemm in gemms_of(architecture, ranks)]
     winners = {timing.winner for timing in timings}
     available = {
-        each: available_methods(device, DTYPES[dtype], each, winners) for each in {None, bits}
+        each: available_methods(device, DTYPES[dtype], each, winners)
+        for each in {None, *(gemm.bits for gemm in gemms)}
     }
     chosen: dict[str, str] = {}
     methods: dict[str, Method[Any, Any]] = {}  # by the name of the weight
-    for gemm in gemms_of(architecture, ranks):
-        ways = available[gemm.quantized(bits).bits]
+    for gemm in gemms:
+        ways = available[gemm.bits]
         chosen[gemm.name] = choose_method(gemm, workload, timings, ways)
         methods |= {f"{path}.weight": ways[chosen[gemm.name]] for path in gemm.modules}
     tunable.replay((line for timing in timings for line in timing.tuned), device)
 
+    source, plain = prepared_for(source, quantize), next(iter(available[None].values()))
     held = {name for name, _ in stage.named_parameters()}
     for name, weight in architecture.weights.items():
         if name not in held:
             continue
         path, _, attribute = name.rpartition(".")
         module, box, method = stage.get_submodule(path), weight.box(ranks, rank), methods.get(name)
-        if quantize and method and method.bits:
-            assert isinstance(module, Linear)
-            _adopt_quantized(method, module, quantized_part(source, name, box, quantize, device))
+        if method is None:
+            # A copy, since a source may give a view of a mapped file, at any alignment.
+            values = source.read(name, box).to(DTYPES[dtype], copy=True)
+            setattr(module, attribute, nn.Parameter(values.to(device), requires_grad=False))
             continue
-        # A copy, since a source may give a view of a mapped file, at any alignment.
-        values = source.read(name, box).to(DTYPES[dtype], copy=True)
-        if method:  # on the host: a second copy on the device would leave holes in its memory
-            assert isinstance(module, Linear | Embedding)
-            values = _adopt(method, module, values)
-        setattr(module, attribute, nn.Parameter(values.to(device), requires_grad=False))
+        assert isinstance(module, Linear | Embedding)
+        if quantize is None:
+            # On the host: a second copy on the device would leave holes in its memory.
+            values = source.read(name, box).to(DTYPES[dtype], copy=not method.native)
+            _adopt(method, module, values, device, DTYPES[dtype])
+        elif isinstance(module, Linear):
+            part = quantized_part(source, name, box, quantize, device)
+            _adopt(method, module, part, device, DTYPES[dtype])
+        else:
+            table = quantized_output(source, name, box, DTYPES[dtype], device)
+            _adopt(method, module, table.rows, device, DTYPES[dtype])
+            _undo_standardizing(plain, module, table)
     return LoadedModel(
         stage,
         config.context_length,
@@ -139,25 +127,43 @@ def load_model(
     )
 
 
-def _stored_quantization(source: WeightSource) -> Quantization | None:
-    return getattr(source, "quantization", None)  # only files can have one
+def _adopt(
+    method: Method[Any, Any],
+    module: Linear | Embedding,
+    weight: Tensor | Quantized,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    """Make `module` hold the weight as `method` wants it, and multiply by that."""
+    prepared, look_up = method.prepare(weight), method.look_up
+    if isinstance(prepared, Tensor):
+        values = prepared = prepared.to(device)
+    else:
+        values = prepared.values
+        if prepared.scales is not None:
+            module.scales = nn.Parameter(prepared.scales, requires_grad=False)
+    module.multiply = lambda x, _, bias: method.multiply(x, prepared, bias)
+    if isinstance(module, Embedding):
+        if look_up:
+            module.look_up = lambda ids, _: look_up(ids, prepared, dtype)
+        elif isinstance(weight, Quantized):  # at 8 bits, the other methods share its tensors
+            module.look_up = lambda ids, _: weight.look_up(ids, dtype)
+        elif method.opaque:  # it needs the plain rows too
+            values = weight
+    module.weight = nn.Parameter(values, requires_grad=False)
 
 
-def _adopt_quantized(method: Method[Quantized, Any], module: Linear, weight: Quantized) -> None:
-    packed = method.prepare(weight)
-    module.weight = nn.Parameter(packed.values, requires_grad=False)
-    module.scales = nn.Parameter(packed.scales, requires_grad=False)
-    module.multiply = lambda x, _, bias: method.multiply(x, packed, bias)
+def _undo_standardizing(plain: Method[Any, Any], module: Embedding, table: Standardized) -> None:
+    """The mean shifts all logits alike, but a repetition penalty goes by their signs."""
+    multiply, look_up, mean, spread = module.multiply, module.look_up, table.mean, table.spread
+    mean_row = plain.prepare(mean[None])
 
+    def logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        shift = plain.multiply(x, mean_row, None)
+        return multiply(x * spread, weight, bias).add_(shift)
 
-def _adopt(method: Method[Tensor, Tensor], module: Linear | Embedding, weight: Tensor) -> Tensor:
-    """Make `module` multiply by `method`, and return what it should hold as its weight."""
-    prepared = method.prepare(weight)
-    if method.opaque and isinstance(module, Embedding):  # it needs the plain rows too
-        module.multiply = lambda x, _, bias: method.multiply(x, prepared, bias)
-        return weight
-    module.multiply = method.multiply
-    return prepared
+    module.multiply = logits
+    module.look_up = lambda ids, weight: torch.addcmul(mean, look_up(ids, weight), spread)
 
 
 def weight_bytes_per_step(stage: Stage) -> int:

@@ -23,6 +23,7 @@ from snakelm.infer.generated import Generated, GeneratedText
 from snakelm.infer.loading import LoadedModel, load_model
 from snakelm.infer.processors import LogitsProcessors
 from snakelm.infer.prompts import Prompt
+from snakelm.infer.quantizing import choose_quantization
 from snakelm.infer.request import Request
 from snakelm.infer.streaming import Streamer
 from snakelm.kernels import MOST_PRUNED_ROWS
@@ -105,8 +106,9 @@ def _load(
         and len(batch) <= MOST_PRUNED_ROWS
         and mesh.device.type == "cpu"
         and not why_unavailable()
+        and not choose_quantization(checkpoint, settings.quantize)
     ):
-        # Pruning beats every method that the profile timed, and needs the plain layout.
+        # Pruning beats every method that the profile timed, and needs the default layout.
         timings = [timing for timing in timings if timing.name != "logits"]
     model = load_model(
         checkpoint,

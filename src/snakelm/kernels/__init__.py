@@ -9,6 +9,7 @@ CPU_LOSS_CHUNK, LOSS_CHUNK = 1024, 4096  # tokens whose logits exist at a time
 NEWTON_SCHULZ_STEPS = 5
 
 BITS = {"int8": 8, "int4": 4}
+OUTPUT_BITS = 8  # of a quantised model's output layer, which loses most from fewer
 GROUP_SIZES = {8: 64, 4: 32}  # columns to a scale, by bits
 SMALLEST_GROUP = 8  # below this, the scales would take much of what the integers save
 # Weights expanded at a time. A CPU's stay in its cache until they are used. An accelerator's take

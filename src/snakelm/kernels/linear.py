@@ -1,5 +1,6 @@
 """The ways of computing a linear layer's GEMM at inference. Which is fastest is measured."""
 
+import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +14,6 @@ from snakelm.core.console import say
 from snakelm.kernels import quantized_linear
 from snakelm.kernels.gpu import driver
 from snakelm.kernels.gpu import methods as gpu
-from snakelm.kernels.matmul import linear
 from snakelm.kernels.native import gemv, library
 from snakelm.kernels.quantized import BITS, quantize
 
@@ -26,6 +26,7 @@ class Method(Generic[W, P]):
     prepare: Callable[[W], P]
     multiply: Callable[[Tensor, P, Tensor | None], Tensor]  # (input, prepared weight, bias)
     opaque: bool = False  # rows cannot be looked up in the prepared weight
+    look_up: Callable[[Tensor, P, torch.dtype], Tensor] | None = None  # rows, in its own layout
     bits: int | None = None  # of the quantised weights that it takes
     cpu_only: bool = False
     widens: bool = False  # it multiplies 16-bit numbers in fp32
@@ -57,27 +58,10 @@ def _multiply_widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     )
 
 
-def _multiply_natively(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if gemv.supports(x, weight):
-        return gemv.multiply(x, weight, bias)
-    return (linear if x.dtype == torch.float32 else _multiply_widened)(x, weight, bias)
-
-
-def _native_method(bits: int) -> Method[Any, Any]:
-    ways = quantized_linear
+def _native_method(bits: int | None) -> Method[Any, Any]:
     return Method(
-        ways.pack_for_native, ways.multiply_natively, bits=bits, cpu_only=True, native=True
+        gemv.pack, gemv.multiply, look_up=gemv.look_up, bits=bits, cpu_only=True, native=True
     )
-
-
-def _quantized_methods(name: str, bits: int) -> dict[str, Method[Any, Any]]:
-    ways = quantized_linear
-    return {
-        f"{name}-lookup": Method(
-            ways.pack_tables, ways.multiply_by_lookup, bits=bits, cpu_only=True
-        ),
-        f"{name}-expand": Method(ways.pack_rows, ways.multiply_by_expanding, bits=bits),
-    }
 
 
 # gemm_config.in numbers them in this order.
@@ -86,9 +70,13 @@ METHODS: dict[str, Method[Any, Any]] = {
     "transposed": Method(_transpose_storage, F.linear),
     "onednn": Method(_onednn_pack, _onednn_multiply, opaque=True, cpu_only=True),
     "widened": Method(Tensor.contiguous, _multiply_widened, cpu_only=True, widens=True),
-    **_quantized_methods("int8", BITS["int8"]),
-    **_quantized_methods("int4", BITS["int4"]),
-    "native": Method(Tensor.contiguous, _multiply_natively, cpu_only=True, native=True),
+    **{
+        f"{name}-expand": Method(
+            quantized_linear.pack_rows, quantized_linear.multiply_by_expanding, bits=bits
+        )
+        for name, bits in BITS.items()
+    },
+    "native": _native_method(None),
     **{f"{name}-native": _native_method(bits) for name, bits in BITS.items()},
     "gemv": Method(Tensor.contiguous, gpu.multiply_floats, takes=gpu.gemv_takes),
     **{
@@ -104,6 +92,12 @@ METHODS: dict[str, Method[Any, Any]] = {
         gpu.pack_int4pack, gpu.multiply_int4pack, opaque=True, bits=4, takes=gpu.int4pack_takes
     ),
 }
+
+
+def method_numbers() -> dict[str, int]:
+    """In gemm_config.in. The two that are missing belonged to methods of an earlier release."""
+    numbers = (number for number in itertools.count() if number not in (4, 6))
+    return dict(zip(METHODS, numbers, strict=False))
 
 
 def available_methods(

@@ -85,6 +85,7 @@ class Embedding(nn.Module):
         self.compiles_loss, self.z_loss = False, 0.0
         self.weight = nn.Parameter(torch.empty(rows, width))
         self.multiply: Multiply = linear
+        self.look_up: Callable[[Tensor, Tensor], Tensor] = F.embedding  # (ids, weight)
 
     @staticmethod
     def of(table: Weight) -> "Embedding":
@@ -92,7 +93,7 @@ class Embedding(nn.Module):
         return Embedding(table.real_rows or rows, rows, width)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight)
+        return self.look_up(ids, self.weight)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.multiply(hidden, self.weight, None)[..., : self.size]

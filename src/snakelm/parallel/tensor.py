@@ -170,7 +170,7 @@ class _SplitEmbedding(Embedding):
 
     def logits(self, hidden: Tensor) -> Tensor:
         own = self.multiply(self.region.enter(hidden), self.weight, None)
-        own = F.pad(own, (0, self.most_rows - len(self.rows)))
+        own = F.pad(own, (0, self.most_rows - own.size(-1)))
         return self.region.gather_columns(own)[..., : self.size]
 
     def loss(self, hidden: Tensor, labels: Tensor, scale: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,10 +15,10 @@ from snakelm.infer.id_files import read_ids
 from snakelm.infer.prompt_files import read_prompts
 from snakelm.kernels import (
     BITS,
-    CPU_EXPANDED,
     EXPANDED,
     GROUP_SIZES,
     MOST_PRUNED_ROWS,
+    OUTPUT_BITS,
     SMALLEST_GROUP,
 )
 from snakelm.models import Architecture, Weight, training_attention
@@ -195,36 +196,38 @@ def inference_memory(
     # Sampling sorts the scores, and keeps each one's index and probability.
     choosing = 32 * batch * settings.beams * architecture.padded_vocab_size
     expanded = 0
-    if settings.quantize:
+    if settings.quantize and not on_cpu:  # the kernels in C read the integers as they are
         largest = max(each.weights for each in operations)
-        block, itemsize = (CPU_EXPANDED, 4) if on_cpu else (EXPANDED, sizes.itemsize)
         unpacked = BITS[settings.quantize] < 8  # a byte for each integer
-        expanded = min(largest, block) * (itemsize + unpacked)
+        expanded = min(largest, EXPANDED) * (sizes.itemsize + unpacked)
 
-    def stored(weight: Weight) -> int:
+    def stored(name: str, weight: Weight) -> int:
         shape = weight.local_shape(settings.tensor)
-        if not (settings.quantize and weight.quantizable):
+        is_output = weight is spec.head.table and name in spec.head.weights()
+        if not (settings.quantize and (weight.quantizable or is_output)):
             return math.prod(shape) * sizes.itemsize
-        bits = BITS[settings.quantize]
+        bits = BITS[settings.quantize] if weight.quantizable else OUTPUT_BITS
         group = math.gcd(weight.shape[1], GROUP_SIZES[bits])
         scales = shape[1] // math.gcd(group, shape[1]) if group >= SMALLEST_GROUP else 1
-        # Weights that we trained are in fp32, and so are their scales.
-        scale_size = 2 if precision == "fp16" and not (run.trains or on_cpu) else 4
-        return shape[0] * (math.ceil(shape[1] * bits / 8) + scales * scale_size)
+        return shape[0] * (math.ceil(shape[1] * bits / 8) + 2 * scales)
 
     def cache_bytes(stack: StackSpec) -> int:
         tokens = stack.cached_tokens(length, settings.beams * new)
         return len(stack.layers) * stack.layer.attention.cache_bytes(sizes, tokens)
 
     prunes = on_cpu and settings.greedy and settings.beams == 1 and batch <= MOST_PRUNED_ROWS
-    pruning_table = math.prod(spec.head.table.shape) // settings.tensor if prunes else 0
+    pruning_table = (
+        math.prod(spec.head.table.shape) // settings.tensor
+        if prunes and not settings.quantize
+        else 0
+    )
     ranks, axes = [], (settings.tensor > 1) + (settings.pipeline > 1)
     for rank, layers in enumerate(split_layers(architecture, settings.pipeline)):
         is_last, stacks = rank == settings.pipeline - 1, spec.stacks_in(layers)
-        weights = sum(map(stored, spec.weights_outside_layers(layers, is_last).values()))
+        weights = sum(starmap(stored, spec.weights_outside_layers(layers, is_last).items()))
         weights += pruning_table * is_last
         for stack in stacks:
-            weights += len(stack.layers) * sum(map(stored, stack.layer.weights().values()))
+            weights += len(stack.layers) * sum(starmap(stored, stack.layer.weights().items()))
         reading = [stack for stack in stacks if not stack.layer.cross]
         cache, temporaries = max(
             (sum(map(cache_bytes, reading)), prefill + expanded) if reading else (0, 0),

@@ -119,7 +119,7 @@ def _gemms(model: "StoredModel", settings: InferenceConfig) -> list["Gemm"]:
     import torch
 
     from snakelm.infer.gemm.shapes import gemms_of
-    from snakelm.infer.loading import choose_quantization, quantized_part
+    from snakelm.infer.quantizing import choose_quantization, quantized_part
     from snakelm.kernels.quantized import BITS
 
     quantize = choose_quantization(model, settings.quantize)
@@ -130,6 +130,8 @@ def _gemms(model: "StoredModel", settings: InferenceConfig) -> list["Gemm"]:
             box = (range(1), range(gemm.k))
             row = quantized_part(model, name, box, quantize, torch.device("cpu"))
             gemm = gemm.quantized(BITS[quantize], groups=row.scales.size(1))
+        elif quantize:
+            gemm = gemm.quantized(BITS[quantize])
         gemms.append(gemm)
     return gemms
 

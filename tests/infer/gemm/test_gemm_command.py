@@ -20,7 +20,7 @@ from snakelm.infer.gemm.config import (
 from snakelm.infer.gemm.race import slices_of, still_hopeful, time_shapes
 from snakelm.infer.gemm.shapes import Shape
 from snakelm.infer.generate import generate
-from snakelm.kernels.linear import METHODS, Method
+from snakelm.kernels.linear import METHODS, Method, method_numbers
 
 CPU = torch.device("cpu")
 RECIPE = (1, 1, 128, 96, 128, 49152, 150528)
@@ -90,7 +90,9 @@ def test_generation_runs_the_winners_in_the_file(config, tmp_path):
     settings = InferenceConfig(prompts=["abcde"] * 6, max_new_tokens=1)
     generated = generate(model, settings, gemm_profile=config, device="cpu")
     lines = fields_in(config)
-    winners = [list(METHODS)[int(lines[number][10])] for number in (0, 3, 4, 5, 10)]
+    names = {number: name for name, number in method_numbers().items()}
+    assert (names[5], names[7], names[8]) == ("int8-expand", "int4-expand", "native")
+    winners = [names[int(lines[number][10])] for number in (0, 3, 4, 5, 10)]
     assert list(generated.gemm_methods.values()) == winners
     assert "BLAS" in GemmProfile.read(config).libraries
 

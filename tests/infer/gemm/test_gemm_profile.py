@@ -105,7 +105,7 @@ def test_the_step_follows_glm_prompts_beams_and_quantisation(tmp_path):
     # Two prompts of three beams; five ids and the two markers that follow them.
     assert [each.m for each in up] == [1, 4, 2 * 3, 2 * 7, 16, 128]
     assert all(each.winner.startswith("int8-") for each in up)
-    assert all(each.winner in METHODS for each in gemms if each.name == "logits")
+    assert all(each.winner.startswith("int8-") for each in gemms if each.name == "logits")
 
 
 def test_glm_130b_has_one_matmul_for_both_halves_of_geglu():
@@ -203,14 +203,12 @@ def test_a_profile_does_not_cost_greedy_decoding_its_pruning(run, capsys):
 
 
 def test_the_profile_decides_between_quantised_methods(run):
-    looked_up, lookup_calls = generate_with("int8-lookup", run, quantize="int8")
+    native, native_calls = generate_with("int8-lookup", run, quantize="int8")  # of the last release
     expanded, calls = generate_with("int8-expand", run, quantize="int8")
-    layers = dict.fromkeys(SHAPES_AT_TP_2, "int8-expand")
-    assert expanded.gemm_methods == layers | {"logits": "native"}
-    assert expanded.samples == looked_up.samples
-    bag = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
-    assert lookup_calls[bag] - calls[bag] == 8 * 7  # all but the prefill, which has many rows
-    assert calls[F.linear] - lookup_calls[F.linear] == 8 * 8
+    assert native.gemm_methods == dict.fromkeys(SHAPES_AT_TP_2, "int8-native")
+    assert expanded.gemm_methods == dict.fromkeys(SHAPES_AT_TP_2, "int8-expand")
+    assert expanded.samples == native.samples
+    assert calls[F.linear] - native_calls[F.linear] == 72
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ from snakelm.config import Precision
 from snakelm.hardware.best_ceilings import Ceiling, keep_best
 from snakelm.hardware.device import DTYPES, device_name, seconds_per_call
 from snakelm.kernels.linear import Method, available_methods
+from snakelm.kernels.matmul import linear
+from snakelm.kernels.native.gemm import is_amd
 
 _SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 _LONGEST_GEMM_SECONDS = 0.3
@@ -33,15 +35,15 @@ def measure_gemm_ceiling(device: torch.device, precision: Precision, patience: f
     With less `patience`, it stops at smaller sizes and times shorter windows.
     """
     with _all_cores(), _allow_tf32(precision == "tf32"):
-        trials = [
-            trial
-            for method in available_methods(device, DTYPES[precision]).values()
-            # These two multiply 16-bit numbers in fp32, and would give its ceiling.
-            if DTYPES[precision] == torch.float32 or not (method.widens or method.native)
-            for trial in _survey(method, device, DTYPES[precision], patience)
-        ]
+        dtype = DTYPES[precision]
+        methods = list(available_methods(device, dtype).values())
+        if dtype != torch.float32:  # these multiply 16-bit numbers in fp32, and give its ceiling
+            methods = [method for method in methods if not (method.widens or method.native)]
+        elif device.type == "cpu" and is_amd():  # training has a kernel of its own there
+            methods.append(Method(torch.Tensor.contiguous, linear))
+        trials = [trial for method in methods for trial in _survey(method, device, dtype, patience)]
         _, size, method = max(trials, key=lambda trial: trial[0])
-        gemm = _square_gemm(method, size, device, DTYPES[precision])
+        gemm = _square_gemm(method, size, device, dtype)
         return 2 * size**3 / _sustained_seconds(gemm, device, patience)
 
 
@@ -53,7 +55,7 @@ def measure_bandwidth(device: torch.device) -> float:
         readers = [
             partial(torch.sum, matrix),
             partial(torch.mv, matrix, matrix[0]),
-            partial(default.multiply, matrix[:1], matrix, None),
+            partial(default.multiply, matrix[:1], default.prepare(matrix), None),
         ]
         reader = min(readers, key=lambda read: seconds_per_call(read, device, 0.1))
         return matrix.nbytes / _sustained_seconds(reader, device)

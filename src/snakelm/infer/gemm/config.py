@@ -9,7 +9,7 @@ from snakelm.core.errors import UserError
 from snakelm.hardware.device import DTYPES
 from snakelm.hardware.gemm_profile import GemmProfile, GemmTiming
 from snakelm.infer.gemm.shapes import Gemm, Shape, Workload
-from snakelm.kernels.linear import METHODS
+from snakelm.kernels.linear import method_numbers
 
 DTYPE_CODES: tuple[Precision, ...] = ("fp32", "fp16", "bf16")
 _HEADER = (
@@ -99,7 +99,7 @@ def inner_size_notice(hidden: int, inner: int, vocab: int) -> str | None:
 
 
 def format_config(problem: Problem, profile: GemmProfile) -> str:
-    numbers = {name: number for number, name in enumerate(METHODS)}
+    numbers = method_numbers()
     lines, extrapolated = [], []
     timings = problem.timings(profile)
     for number, ((length, _), each) in enumerate(zip(problem.lines(), timings, strict=True)):

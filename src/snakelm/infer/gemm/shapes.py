@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from snakelm.hardware.gemm_profile import GemmTiming
+from snakelm.kernels import OUTPUT_BITS
 from snakelm.kernels.quantized import default_groups
 from snakelm.models import Architecture
 from snakelm.models.layers import Linear, Side
@@ -79,9 +80,10 @@ class Gemm:
         return Shape(self.name, m, self.k, self.n, bias=self.bias, bits=bits, groups=groups)
 
     def quantized(self, bits: int | None, groups: int | None = None) -> "Gemm":
-        """As it is in a quantised model, where the output layer stays as it was."""
-        if bits is None or self.last_position_only:
+        """As it is in a quantised model, where the output layer has bits of its own."""
+        if bits is None:
             return self
+        bits = OUTPUT_BITS if self.last_position_only else bits
         return replace(self, bits=bits, groups=groups or default_groups(self.k, bits))
 
 

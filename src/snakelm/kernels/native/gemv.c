@@ -1,201 +1,260 @@
-// Matmuls of a few rows with a weight, at the rate at which memory supplies it.
-#include "threads.h"
+// The matmuls of inference: few rows at the rate at which memory supplies the weight, and many at
+// the rate of the arithmetic.
+//
+// A vector's lanes are outputs, so each output is summed in the order of the columns. A row's
+// result is thus the same to the last bit, whatever other rows there are.
+#include "gemv.h"
 
-// A core reads memory fastest from several places at once, so a tile's rows lie far apart.
-enum { FEW_STREAMS = LANES / 2, STREAMS = 12, PAIR = 2, MOST_PAIRED = 4 };
+enum {
+    FLOAT_ROWS = 12 / VECTORS,  // of a strip, as the registers allow
+    INTEGER_ROWS = 10 / VECTORS,
+    BLOCK = 192,  // rows that stay in the cache while the weight passes
+    AHEAD = 512,  // bytes of each stream that are prefetched
+};
 
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Nibbles __attribute__((vector_size(4 * LANES)));
+typedef __typeof__(INTRINSIC(cvtps_epi32)(all(0))) Bits;
+
+// A block of rows is cut into strips, each of which meets a panel in registers.
 typedef struct {
-    const float *x;  // [tokens, width] up to MOST_PAIRED, and then [tokens / LANES, width, LANES]
-    long tokens, width, group;
-    const Array *weight, *scales, *bias, *out;
-} Gemv;
+    const Array *x, *weight, *scales, *bias, *out;
+    Type type;
+    long groups, group, units, spans;  // the last three in a group
+    long top, rows, strips;
+    char *inputs;  // for each strip, [units, rows, UNIT] of floats, or else of 16-bit integers
+    float *steps;  // for each strip, [spans, rows]: what 1 stands for in those integers
+} Matmul;
 
-// Outputs `row`, `row + gap` and so on, for the tokens from the `first`.
-typedef struct {
-    long row, gap, first;
-} Tile;
+INLINE long first_row(const Matmul *p, long strip) { return p->rows * strip / p->strips; }
 
-INLINE float scale_of(const Gemv *p, Type type, long row, long group) {
-    return type < INT8 ? 1 : ((const float *)at(p->scales, row))[group];
+INLINE char *inputs_of(const Matmul *p, long row) {
+    return p->inputs + row * p->groups * p->units * UNIT * (p->type < INT8 ? 4 : 2);
 }
 
-// Asks for the same place in each stream's next row, once for each line of the cache.
-INLINE void read_ahead(const Gemv *p, Type type, const char *row, long gap, long i,
-                       int streams) {
-    if (bytes_of(type, i) % 64) return;
-    UNROLLED for (int s = 0; s < streams; s++)
-        __builtin_prefetch(row + s * gap + bytes_of(type, i + p->width), 0, 2);
-}
-
-static void finish(const Gemv *p, long row, long first, const float *sums, long tokens) {
-    float bias = p->bias ? get(p->bias->type, p->bias->data, row) : 0;
-    for (long t = 0; t < tokens; t++) put(p->out->type, at(p->out, first + t), row, sums[t] + bias);
-}
-
-// For one or two tokens. A vector's lanes are columns.
-INLINE void by_dots(const Gemv *p, Type type, Tile tile, int tokens) {
-    const char *row = at(p->weight, tile.row);
-    const float *x = p->x + tile.first * p->width;
-    long gap = tile.gap * p->weight->stride[0];
-    Floats totals[FEW_STREAMS][PAIR] = {0};
-    for (long g = 0, i = 0; i < p->width; g++) {
-        Floats sums[FEW_STREAMS][PAIR] = {0};
-        for (long end = i + p->group; i < end; i += LANES) {
-            read_ahead(p, type, row, gap, i, FEW_STREAMS);
-            UNROLLED for (int s = 0; s < FEW_STREAMS; s++) {
-                UNROLLED for (int t = 0; t < tokens; t++)
-                    sums[s][t] += load(type, row + s * gap, i) * load(FP32, x + t * p->width, i);
-            }
-        }
-        UNROLLED for (int s = 0; s < FEW_STREAMS; s++) {
-            UNROLLED for (int t = 0; t < tokens; t++)
-                totals[s][t] += sums[s][t] * scale_of(p, type, tile.row + s * tile.gap, g);
-        }
+// Rounds to 16 bits, and returns the step. With those, a CPU multiplies twice as fast as in fp32.
+INLINE float round_span(char *to, long stride, const float *x, long length) {
+    Floats most = all(1e-30f), not_finite = all(0);
+    for (long i = 0; i < length; i += LANES) {
+        most = larger(most, magnitude(load(FP32, x, i)));
+        not_finite += load(FP32, x, i) * 0.0f;
     }
-    float results[FEW_STREAMS][PAIR];
-    UNROLLED for (int s = 0; s < FEW_STREAMS; s++) {
-        UNROLLED for (int t = 0; t < tokens; t++) results[s][t] = sum_of(totals[s][t]);
+    float largest = largest_of(most), inverse = INT16_MAX / largest;
+    for (long i = 0; i < length; i += UNIT, to += stride) {
+        __m256i whole = _mm256_cvtps_epi32(_mm256_loadu_ps(x + i) * inverse);
+        __m128i high = _mm256_extracti128_si256(whole, 1);
+        _mm_storeu_si128((__m128i *)to, _mm_packs_epi32(_mm256_castsi256_si128(whole), high));
     }
-    for (int s = 0; s < FEW_STREAMS; s++)
-        finish(p, tile.row + s * tile.gap, tile.first, results[s], tokens);
+    return largest * (1.0f / INT16_MAX) + sum_of(not_finite);
 }
 
-// For up to LANES tokens, which are the lanes. Each weight is widened once for them all.
-INLINE void by_lanes(const Gemv *p, Type type, Tile tile) {
-    const char *row = at(p->weight, tile.row);
-    const float *x = p->x + tile.first * p->width;
-    long gap = tile.gap * p->weight->stride[0];
-    Floats sums[STREAMS] = {0};
-    float w[STREAMS][LANES] __attribute__((aligned(64)));
-    for (long g = 0, i = 0; i < p->width; g++) {
-        for (long end = i + p->group; i < end; i += LANES) {
-            read_ahead(p, type, row, gap, i, STREAMS);
-            for (int s = 0; s < STREAMS; s++) {
-                float scale = scale_of(p, type, tile.row + s * tile.gap, g);
-                store(w[s], 0, load(type, row + s * gap, i) * scale);
-            }
-            for (int column = 0; column < LANES; column++, x += LANES) {
-                UNROLLED for (int s = 0; s < STREAMS; s++)
-                    sums[s] += w[s][column] * load(FP32, x, 0);
+static void lay_out_strips(const void *context, long first, long end) {
+    const Matmul *p = context;
+    long bytes = UNIT * (p->type < INT8 ? 4 : 2);
+    float wide[SPAN];
+    for (long strip = first; strip < end; strip++) {
+        long top = first_row(p, strip), rows = first_row(p, strip + 1) - top, stride = rows * bytes;
+        for (long r = 0; r < rows; r++) {
+            char *to = inputs_of(p, top) + r * bytes;
+            float *step = p->steps + top * p->groups * p->spans + r;
+            for (long g = 0; g < p->groups; g++) {
+                for (long i = 0; i < p->group; i += SPAN, step += rows) {
+                    long length = least(SPAN, p->group - i), units = divide_up(length, UNIT);
+                    widen(wide, p->x->type, at2(p->x, p->top + top + r, g * p->group + i), length);
+                    if (p->type >= INT8) *step = round_span(to, stride, wide, length);
+                    for (long u = 0; p->type < INT8 && u < units; u++)
+                        memcpy(to + u * stride, wide + u * UNIT, 4 * UNIT);
+                    to += units * stride;
+                }
             }
         }
     }
-    UNROLLED for (int s = 0; s < STREAMS; s++) store(w[s], 0, sums[s]);
-    for (int s = 0; s < STREAMS; s++)
-        finish(p, tile.row + s * tile.gap, tile.first, w[s], least(LANES, p->tokens - tile.first));
 }
 
-INLINE void tiles_of(const Gemv *p, Type type, long first, long end) {
-    long tokens = p->tokens, streams = tokens > MOST_PAIRED ? STREAMS : FEW_STREAMS;
-    long gap = p->weight->size[0] / streams;
-    for (long n = first; n < end; n++) {
-        Tile tile = n < gap ? (Tile){n, gap, 0} : (Tile){n + gap * (streams - 1), 0, 0};
-        for (; tokens > MOST_PAIRED && tile.first < tokens; tile.first += LANES)
-            by_lanes(p, type, tile);
-        for (; tile.first + PAIR <= tokens; tile.first += PAIR) by_dots(p, type, tile, PAIR);
-        if (tile.first < tokens) by_dots(p, type, tile, 1);
-    }
-}
-
-static void multiply_tiles(const void *context, long first, long end) {
-    const Gemv *p = context;
-    if (p->weight->type == FP32) tiles_of(p, FP32, first, end);
-    else if (p->weight->type == FP16) tiles_of(p, FP16, first, end);
-    else if (p->weight->type == BF16) tiles_of(p, BF16, first, end);
-    else if (p->weight->size[1] == p->width) tiles_of(p, INT8, first, end);
-    else tiles_of(p, INT4, first, end);
-}
-
-static float *laid_out(const Array *x) {
-    long tokens = x->size[0], width = x->size[1];
-    float *wide = scratch_zeros(width * (tokens > MOST_PAIRED ? round_up(tokens, LANES) : tokens));
-    for (long t = 0; t < tokens; t++) {
-        float *lane = wide + (t - t % LANES) * width + t % LANES;
-        if (tokens <= MOST_PAIRED) widen(wide + t * width, x->type, at(x, t), width);
-        else for (long i = 0; i < width; i++) lane[i * LANES] = get(x->type, at(x, t), i);
-    }
-    return wide;
-}
-
-// out = x @ weight.T + bias. The width, and a group of quantised columns, are whole vectors.
-void multiply(const Array *x, const Array *weight, const Array *scales, const Array *bias,
-              const Array *out) {
-    long width = x->size[1], group = scales ? width / scales->size[1] : width;
-    float *wide = laid_out(x);
-    Gemv gemv = {wide, x->size[0], width, group, weight, scales, bias, out};
-    long rows = weight->size[0], streams = gemv.tokens > MOST_PAIRED ? STREAMS : FEW_STREAMS;
-    long tiles = rows / streams + rows % streams;
-    parallel_for(tiles, grain_of(streams * width / 2), multiply_tiles, &gemv);
-}
-
-static void round_some(const void *context, long first, long end) {
-    const Array *const *arrays = context;
-    const Array *table = arrays[0], *values = arrays[1], *scales = arrays[2];
-    long width = table->size[1];
-    for (long row = first; row < end; row++) {
-        Floats most = all(1e-30f), not_finite = all(0);
-        for (long i = 0; i < width; i += LANES) {
-            Floats w = load(table->type, at(table, row), i);
-            most = larger(most, magnitude(w));
-            not_finite += w * 0.0f;
-        }
-        float scale = largest_of(most) / 127 + sum_of(not_finite);
-        *(float *)at(scales, row) = scale;
-        for (long i = 0; i < width; i += LANES) {
-            Ints rounded =
-                (Ints)INTRINSIC(cvtps_epi32)(load(table->type, at(table, row), i) / scale);
-            UNROLLED for (int lane = 0; lane < LANES; lane++)
-                at(values, row)[i + lane] = rounded[lane];
-        }
-    }
-}
-
-// Each row as multiples of its scale, to within half of one.
-void round_rows(const Array *table, const Array *values, const Array *scales) {
-    const Array *arrays[] = {table, values, scales};
-    parallel_for(table->size[0], grain_of(table->size[1]), round_some, arrays);
-}
-
+// A place in a strip and in a panel. It prefetches from `ahead` bytes further on in each stream,
+// and that distance changes by `drift` with each line.
 typedef struct {
-    const Array *table, *slack, *out;
-    const float *x, *rough;
-    long token;
-    float size, floor;
-} Candidates;
+    const char *x, *w;
+    long stream, apart, ahead, drift;
+} Reader;
 
-static void refine_rows(const void *context, long first, long end) {
-    Candidates p = *(const Candidates *)context;
-    for (long row = first; row < end; row++) {
-        float logit = -INFINITY;
-        // Written so that a NaN is passed on.
-        if (!(p.rough[row] + p.size * get(FP32, p.slack->data, row) < p.floor)) {
-            Floats sums = all(0);
-            for (long i = 0; i < p.table->size[1]; i += LANES)
-                sums += load(p.table->type, at(p.table, row), i) * load(FP32, p.x, i);
-            logit = sum_of(sums);
+INLINE const char *next_line(Reader *from) {
+    __builtin_prefetch(from->w + from->ahead);
+    return (from->w += from->apart) - from->apart;
+}
+
+INLINE void end_unit(Reader *from, Type type, int rows) {
+    from->x += rows * UNIT * (type < INT8 ? 4 : 2);
+    if (type != FP32 && (from->stream += bytes_of(type, UNIT * PANEL) / LINE) < STREAMS) return;
+    from->w += LINE - STREAMS * from->apart, from->ahead += from->drift, from->stream = 0;
+}
+
+// Volatile, so that they leave the registers to the sums.
+typedef volatile Floats Totals[FLOAT_ROWS][VECTORS];
+
+#define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
+#define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
+
+INLINE void add_floats(Totals totals, Reader *from, long units, Type type, int rows) {
+    const int columns = LINE / bytes_of(type, PANEL);
+    Floats sums[FLOAT_ROWS][VECTORS], weights[VECTORS];
+    EACH_ROW EACH_VECTOR sums[r][v] = all(0);
+    do {
+        _Pragma("GCC unroll 1") for (int i = 0; i < UNIT; i += columns) {
+            const char *line = next_line(from);
+            UNROLLED for (int column = 0; column < columns; column++) {
+                const float *x = (const float *)from->x + i + column;
+                EACH_VECTOR weights[v] = load(type, line, column * PANEL + v * LANES);
+                EACH_ROW EACH_VECTOR sums[r][v] =
+                    INTRINSIC(fmadd_ps)(all(x[r * UNIT]), weights[v], sums[r][v]);
+            }
         }
-        put(p.out->type, at(p.out, p.token), row, logit);
+        end_unit(from, type, rows);
+    } while (--units);
+    EACH_ROW EACH_VECTOR totals[r][v] += sums[r][v];
+}
+
+// In each lane, an output's integers for two columns.
+INLINE Shorts load_pair(Type type, const char *line, int pair, int first) {
+    if (type == INT8) {
+        Halves bytes;
+        memcpy(&bytes, line + 2 * (pair * PANEL + first), sizeof bytes);
+        return (Shorts)INTRINSIC(cvtepi8_epi16)(bytes);
+    }
+    Nibbles nibbles;
+    memcpy(&nibbles, line + 4 * first, sizeof nibbles);
+    return (Shorts)(nibbles << (12 - 4 * pair)) >> 12;  // to the top, and down with its sign
+}
+
+INLINE void add_integers(Totals totals, Reader *from, long units, Type type, int rows,
+                         const Floats *scales, const float *steps) {
+    const int pairs = LINE / bytes_of(type, 2 * PANEL);
+    Ints sums[FLOAT_ROWS][VECTORS];
+    Shorts weights[VECTORS];
+    EACH_ROW EACH_VECTOR sums[r][v] = (Ints){0};
+    do {
+        const char *line = NULL;
+        UNROLLED for (int pair = 0; pair < UNIT / 2; pair++) {
+            if (pair % pairs == 0) line = next_line(from);
+            EACH_VECTOR weights[v] = load_pair(type, line, pair % pairs, v * LANES);
+            EACH_ROW {
+                int32_t two;
+                memcpy(&two, from->x + 2 * (r * UNIT + 2 * pair), sizeof two);
+                EACH_VECTOR {
+                    Bits inputs = INTRINSIC(set1_epi32)(two);
+                    Ints sum = sums[r][v] + (Ints)INTRINSIC(madd_epi16)(inputs, (Bits)weights[v]);
+                    __asm__("" : "+v"(sum));  // or sums are reordered, and outgrow the registers
+                    sums[r][v] = sum;
+                }
+            }
+        }
+        end_unit(from, type, rows);
+    } while (--units);
+    EACH_ROW EACH_VECTOR {
+        Floats sum = INTRINSIC(cvtepi32_ps)((Bits)sums[r][v]);
+        totals[r][v] = INTRINSIC(fmadd_ps)(sum, scales[v] * steps[r], totals[r][v]);
     }
 }
 
-// `rough` is x @ table.T to within a row's `slack` times the sum of x's magnitudes. `out` gets the
-// exact logits that could be the largest, or round to it at `epsilon`. The others become -inf.
-void refine(const Array *x, const Array *table, const Array *slack, const Array *rough,
-            const Array *out, float epsilon) {
-    long rows = table->size[0], width = table->size[1];
-    float *wide = scratch_zeros(width);
-    for (long t = 0; t < x->size[0]; t++) {
-        widen(wide, x->type, at(x, t), width);
-        Floats magnitudes = all(0), floors = all(-INFINITY);
-        for (long i = 0; i < width; i += LANES) magnitudes += magnitude(load(FP32, wide, i));
-        float size = sum_of(magnitudes);
-        for (long row = 0; row + LANES <= rows; row += LANES) {
-            Floats lowest = load(FP32, at(rough, t), row) - size * load(FP32, slack->data, row);
-            floors = larger(lowest, floors);
+// As [groups, PANEL] floats.
+static void widen_scales(Floats *wide, const Array *scales, long panel) {
+    const char *from = at(scales, panel);
+    for (long byte = 0; byte < scales->stride[0]; byte += LINE)
+        __builtin_prefetch(from + 2 * scales->stride[0] + byte);
+    widen((float *)wide, scales->type, from, scales->size[1] * PANEL);
+}
+
+INLINE void multiply_strip(const Matmul *p, Totals totals, const Reader *start,
+                           const Floats *scales, const float *steps, Type type, int rows) {
+    Reader from = *start;
+    EACH_ROW EACH_VECTOR totals[r][v] = all(0);
+    for (long g = 0; g < p->groups; g++, scales += VECTORS) {
+        for (long left = p->units; left > 0; left -= SPAN / UNIT, steps += rows) {
+            long units = least(left, SPAN / UNIT);
+            if (type < INT8) add_floats(totals, &from, units, type, rows);
+            else add_integers(totals, &from, units, type, rows, scales, steps);
         }
-        float floor = largest_of(floors);
-        floor -= epsilon * fabsf(floor);
-        Candidates p = {table, slack, out, wide, (float *)at(rough, t), t, size, floor};
-        parallel_for(rows, 1024, refine_rows, &p);
+    }
+}
+
+// A function for each type and number of rows. One for them all would allot its registers worse.
+typedef void Strip(const Matmul *, Totals, const Reader *, const Floats *, const float *);
+#define DEFINED(type, rows)                                                          \
+    static void type##_##rows(const Matmul *p, Totals totals, const Reader *start,   \
+                              const Floats *scales, const float *steps) {            \
+        if (rows <= (type < INT8 ? FLOAT_ROWS : INTEGER_ROWS))                       \
+            multiply_strip(p, totals, start, scales, steps, type, rows);             \
+    }
+#define LISTED(type, rows) [type][rows] = type##_##rows,
+#define OF_TYPES(X, rows) X(FP32, rows) X(FP16, rows) X(BF16, rows) X(INT8, rows) X(INT4, rows)
+#define OF_ROWS(X, a, b, c) OF_TYPES(X, a) OF_TYPES(X, b) OF_TYPES(X, c)
+#define EACH(X) OF_ROWS(X, 1, 2, 3) OF_ROWS(X, 4, 5, 6) OF_ROWS(X, 7, 8, 9) OF_ROWS(X, 10, 11, 12)
+EACH(DEFINED)
+static Strip *const STRIPS[][13] = {EACH(LISTED)};
+
+static void finish(const Matmul *p, Totals totals, long panel, long top, long rows) {
+    long outputs = p->out->size[1];
+    for (long v = 0, first = panel * PANEL; v < VECTORS && first < outputs; v++, first += LANES) {
+        Floats bias = p->bias ? load_within(p->bias->type, p->bias->data, first, outputs) : all(0);
+        for (long r = 0; r < rows; r++)
+            store_within(p->out->type, at(p->out, top + r), first, outputs, totals[r][v] + bias);
+    }
+}
+
+static void multiply_panels(const void *context, long first, long end) {
+    const Matmul *p = context;
+    long bytes = p->weight->stride[1], pace = divide_up(LINE, p->strips);
+    Floats *scales = scratch(4 * p->groups * PANEL);
+    for (long panel = first; panel < end; panel++) {
+        if (p->scales) widen_scales(scales, p->scales, panel);
+        // Several strips share the fetching of the next panel, so that memory is never idle.
+        Reader from = {.w = at2(p->weight, 0, panel), .apart = p->weight->stride[0]};
+        from.ahead = p->strips == 1 ? AHEAD : bytes, from.drift = pace - LINE;
+        for (long strip = 0, top = 0; strip < p->strips; strip++, from.ahead += bytes / p->strips) {
+            long rows = first_row(p, strip + 1) - top;
+            Totals totals;
+            from.x = inputs_of(p, top);
+            STRIPS[p->type][rows](p, totals, &from, scales, p->steps + top * p->groups * p->spans);
+            finish(p, totals, panel, p->top + top, rows);
+            top += rows;
+        }
+    }
+}
+
+void multiply(const Array *x, const Array *weight, const Array *scales, long bits,
+              const Array *bias, const Array *out) {
+    Matmul p = {x, weight, scales, bias, out, !scales ? weight->type : bits == 8 ? INT8 : INT4};
+    long rows = x->size[0], width = x->size[1], panels = weight->size[1];
+    if (!rows) return;
+    p.groups = scales ? scales->size[1] : 1, p.group = width / p.groups;
+    p.units = divide_up(p.group, UNIT), p.spans = divide_up(p.group, SPAN);
+    long height = divide_up(rows, divide_up(rows, BLOCK));
+    p.inputs = scratch(height * p.groups * p.units * UNIT * 4);
+    p.steps = scratch_floats(height * p.groups * p.spans);
+    for (; p.top < rows; p.top += height) {
+        p.rows = least(height, rows - p.top);
+        p.strips = divide_up(p.rows, scales ? INTEGER_ROWS : FLOAT_ROWS);
+        parallel_for(p.strips, grain_of(FLOAT_ROWS * width), lay_out_strips, &p);
+        parallel_for(panels, grain_of(PANEL * width * p.strips / 2), multiply_panels, &p);
+    }
+}
+
+// Rows of a table of floats or of 8 bits. An id that it does not have gets NaNs.
+void look_up(const Array *ids, const Array *table, const Array *scales, long rows,
+             const Array *out) {
+    long groups = scales ? scales->size[1] : 1, group = out->size[1] / groups;
+    for (long n = 0; n < ids->size[0]; n++) {
+        int64_t id = *(const int64_t *)at(ids, n);
+        bool is_there = 0 <= id && id < rows;
+        long panel = is_there ? id / PANEL : 0, lane = is_there ? id % PANEL : 0;
+        for (long g = 0; g < groups; g++) {
+            float scale = scales ? get(scales->type, at2(scales, panel, g), lane) : 1;
+            for (long i = 0, k = g * round_up(group, UNIT); i < group; i++, k++) {
+                long place = scales ? (k / 2 * PANEL + lane) * 2 + k % 2 : k * PANEL + lane;
+                const char *number = in_panel(table, panel, bytes_of(table->type, place));
+                float value = scales ? *(const int8_t *)number : get(table->type, number, 0);
+                put(out->type, at(out, n), g * group + i, is_there ? value * scale : NAN);
+            }
+        }
     }
 }

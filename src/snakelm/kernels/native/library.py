@@ -18,12 +18,11 @@ from snakelm.kernels import compiling
 from snakelm.kernels.compiling import SWITCH as SWITCH
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-WIDEST_VECTOR = 16  # in numbers
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ["-std=gnu11", "-O2", "-fopenmp", "-fPIC", "-shared", "-Wl,-Bsymbolic"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": [*_AVX2, "-mavx512f"]}
+_INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": [*_AVX2, "-mavx512f", "-mavx512bw"]}
 # As `Type` in vectors.h. Masks and indices have one type each, which no kernel asks for.
 _TYPES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.int8))}
 # As in threads.c.

@@ -114,21 +114,10 @@ INLINE Floats exponential(Floats x) {
 INLINE Floats load(Type type, const void *row, long first) {
     const void *from = (const char *)row + bytes_of(type, first);
     if (type == FP32) return INTRINSIC(loadu_ps)(from);
-    if (type == FP16 || type == BF16) {
-        Halves halves;
-        memcpy(&halves, from, sizeof halves);
-        if (type == FP16) return INTRINSIC(cvtph_ps)(halves);
-        return (Floats)((Words)INTRINSIC(cvtepu16_epi32)(halves) << 16);
-    }
-    __m128i bytes = _mm_setzero_si128();
-    if (bytes_of(type, LANES) == 16) bytes = _mm_loadu_si128(from);
-    if (bytes_of(type, LANES) == 8) bytes = _mm_loadl_epi64(from);
-    if (bytes_of(type, LANES) == 4) memcpy(&bytes, from, 4);
-    if (type == INT8) return INTRINSIC(cvtepi32_ps)(INTRINSIC(cvtepi8_epi32)(bytes));
-    // An even column is the high nibble. Each goes to the top of a lane, and comes down signed.
-    Words twice = (Words)INTRINSIC(cvtepi8_epi32)(_mm_unpacklo_epi8(bytes, bytes));
-    Ints nibbles = (Ints)(twice << (Words)(24 + 4 * (counting_from(0) & 1))) >> 28;
-    return INTRINSIC(cvtepi32_ps)((__typeof__(INTRINSIC(cvtps_epi32)(all(0))))nibbles);
+    Halves halves;
+    memcpy(&halves, from, sizeof halves);
+    if (type == FP16) return INTRINSIC(cvtph_ps)(halves);
+    return (Floats)((Words)INTRINSIC(cvtepu16_epi32)(halves) << 16);
 }
 
 #if LANES == 16
