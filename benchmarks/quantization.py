@@ -34,18 +34,11 @@ def windows_of(prefix: Path, count: int, length: int) -> Tensor:
 
 
 @torch.no_grad()
-def perplexity(model: LoadedModel, windows: Tensor) -> float:
-    """Of each token but a window's first, given those before it."""
-    losses = []
-    for ids in windows.to(model.device):
-        logits = model.stage.logits(model.stage(ids[None, :-1]))[0]
-        losses.append(F.cross_entropy(logits.float(), ids[1:]).item())
-    return math.exp(sum(losses) / len(losses))
-
-
-@torch.no_grad()
 def compare(models: Sequence[LoadedModel], windows: Tensor) -> list[tuple[float, float]]:
-    """Each one's perplexity, and its KL divergence from the first, which chance moves far less."""
+    """Each one's perplexity, and its KL divergence from the first, which chance moves far less.
+
+    Both are of each token but a window's first, given those before it.
+    """
     sums = torch.zeros(len(models), 2, dtype=torch.float64)
     for ids in windows:
         logs = [m.stage.logits(m.stage(ids[None, :-1]))[0].log_softmax(-1) for m in models]
