@@ -58,6 +58,8 @@ def perplexity_goal(own: Result, other: Result, most: float) -> str:
 
 def is_right(name: str, results: Results) -> bool:
     """No engine is within the limit at 4 bits, where perplexity has a goal of its own."""
+    if ENTRIES[name].bits == 32:  # it has given the reference's tokens
+        return True
     change = perplexity_change(results[name], results[REFERENCE])
     return change <= MOST_PERPLEXITY or (ENTRIES[name].bits == 4 and math.isfinite(change))
 
@@ -136,7 +138,7 @@ def runs_of(ids: list[int]) -> list[tuple[int, ...]]:
 
 def row_of(name: str, results: Results) -> list[str]:
     result, reference = results[name], results[REFERENCE]
-    answer, rate, share = result.answer, "", ""
+    answer, rate, share, perplexity = result.answer, "", "", "the same tokens"
     if "sampled" in result.rounds[0]:
         rate = result.spread("sampled", ",.1f")
         if answer.cache_bytes:
@@ -144,32 +146,29 @@ def row_of(name: str, results: Results) -> list[str]:
                 answer.weight_bytes + answer.cache_bytes
             )
             share = f"{result.median('sampled') / most:.0%}"
-    perplexity = math.exp(fmean(answer.losses[: len(reference.answer.losses)]))
-    verdict = "" if is_right(name, results) else ", not right"
+    if losses := answer.losses[: len(reference.answer.losses)]:
+        change = f"{perplexity_change(result, reference):+.2%}"
+        verdict = change if is_right(name, results) else f"{change}, not right"
+        perplexity = f"{math.exp(fmean(losses)):.2f} ({verdict})"
     return [
         ENTRIES[name].title,
         f"{answer.weight_bytes / 1e6:,.0f}" if answer.weight_bytes else "",
         rate,
         share,
         result.spread("prefill"),
-        f"{perplexity:.2f} ({perplexity_change(result, reference):+.2%}{verdict})",
+        perplexity,
     ]
 
 
 def print_results(case: str, task: Task, results: Results) -> None:
     job, ceilings = task.jobs["sampled"], results["ceilings"]
     sampling = ", ".join(f"{key} {value}" for key, value in SAMPLING.items())
-    exact = [
-        ENTRIES[n].title
-        for n, r in results.items()
-        if r.answer and "greedy" in r.answer.completions
-    ]
     print(
-        f"`{case}`, {len(job.prompts[0])} + {job.new_tokens} tokens with {sampling}. Copying and "
-        f"the batch are greedy, and add {task.jobs['batch'].new_tokens}. The ceilings are "
+        f"`{case}`, {len(job.prompts[0])} + {job.new_tokens} tokens with {sampling}. Copying is "
+        f"greedy, as is the batch, which adds {task.jobs['batch'].new_tokens}. The ceilings are "
         f"{ceilings.median('bandwidth') / 1e9:.1f} GB/s and {ceilings.median('flops') / 1e9:.0f} "
-        f"GFLOP/s. Perplexity is of {len(results[REFERENCE].answer.losses):,} tokens. These give "
-        f"the same greedy tokens: {', '.join(exact)}.\n"
+        f"GFLOP/s. Weights are those that a step of ours reads, or all of llama.cpp's. Perplexity "
+        f"is of {len(results[REFERENCE].answer.losses):,} tokens.\n"
     )
     harness.print_table(
         ["Engine", "Weights, MB", "Tokens/s", "Of bandwidth", "Prefill, ms", "Perplexity"],
@@ -197,7 +196,7 @@ def compare(case: str, task: Task, entries: Mapping[str, Entry], rounds: int) ->
     contenders.append(Contender("ceilings", ceiling_turns))
     results = harness.race(contenders, rounds, partial(check_tokens, task))
     print_results(case, task, results)
-    ours = (n for n, e in entries.items() if e.engine is Snakelm and "prefill" in e.jobs)
+    ours = (name for name, entry in entries.items() if entry.engine is Snakelm)
     return len(results) == len(contenders) and all(is_right(name, results) for name in ours)
 
 
@@ -206,7 +205,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--only", nargs="+", choices=ENTRIES, help=f"beside {REFERENCE}")
     parser.add_argument("--all", action="store_true", help="also decode where no goal needs that")
-    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):

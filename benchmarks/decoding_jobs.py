@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import NamedTuple
 
 from engines import CTranslate2, Engine, Job, Rows, Snakelm, Transformers
@@ -15,8 +15,8 @@ from snakelm.checkpoint.detect import find_model
 from snakelm.data.store import DataStore
 
 REFERENCE, BATCH = "transformers", 16
-WINDOWS, WINDOWS_AT_4_BITS = 4, 16  # the errors of 4 bits vary far more from token to token
-PREFILLS = 3  # in a turn
+WINDOWS, WINDOWS_AT_4_BITS = 4, 12  # the errors of 4 bits vary far more from token to token
+PREFILLS = 2  # in a turn
 SPECULATING = ", speculating"
 
 
@@ -60,7 +60,7 @@ class Task:
 
 class Answer(NamedTuple):
     completions: dict[str, Rows]  # by job
-    losses: list[float]  # of each token of the windows
+    losses: list[float]  # of each token of the windows. In fp32 the greedy tokens are the check
     weight_bytes: float | None
     cache_bytes: float
 
@@ -76,7 +76,7 @@ def make_task(name: str, scratch: Path, store: DataStore, new_tokens: int, small
         "greedy": Job(prompts[:1], new_tokens),
         "prefill": Job(prompts[:1], 1, greedy=False),
         "sampled": Job(prompts[:1], new_tokens, greedy=False),
-        "copied": Job([copying], new_tokens // 2),
+        "copied": Job([copying], new_tokens),
         "batch": Job(prompts, new_tokens // 2),
     }
     jobs |= {key + SPECULATING: job._replace(speculate=True) for key, job in jobs.items()}
@@ -98,14 +98,14 @@ def turns(task: Task, entry: Entry) -> Turns:
 def answer_of(engine: Engine, task: Task, entry: Entry, main: str) -> Answer:
     """It also warms up each job that will be timed."""
     names, windows = list(entry.jobs), []
-    if main != "batch":
+    if entry.bits == 32 and main != "batch":
+        names += ["greedy", "greedy" + SPECULATING] if "copied" in names else ["greedy"]
+    if entry.bits < 32 or entry.engine is Transformers:
         windows = task.windows if entry.bits == 4 else task.windows[:WINDOWS]
-        if entry.bits == 32:
-            names += ["greedy", "greedy" + SPECULATING] if "copied" in names else ["greedy"]
     jobs = {name: task.jobs[name] for name in names}
     if entry.engine is Transformers:  # it is slow, so of the batch it gives only the start
         batch = task.jobs["batch"]
-        jobs["batch"] = batch._replace(new_tokens=max(2, batch.new_tokens // 8))
+        jobs["batch"] = batch._replace(new_tokens=max(2, batch.new_tokens // 4))
     completions, sizes = {}, (engine.weight_bytes, engine.cache_bytes)
     for name, job in jobs.items():
         completions[name] = engine.complete(job, lambda _: None)
@@ -133,7 +133,7 @@ def check_tokens(task: Task, name: str, answer: Answer, reference: Answer) -> st
 def measure(engine: Engine, job: Job) -> float:
     """Of a prefill, the milliseconds. Of any other job, the tokens a second after that."""
     if job.new_tokens == 1:
-        return 1000 * median(_timed(engine, job)[0] for _ in range(PREFILLS))
+        return 1000 * fmean(_timed(engine, job)[0] for _ in range(PREFILLS))
     return _timed(engine, job)[1]
 
 

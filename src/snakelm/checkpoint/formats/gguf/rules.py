@@ -123,6 +123,8 @@ def _piece_bpe(
     else:
         _allow(splits, kind, [])
         adds_space = _PREFIX in _allow(normalizers, kind, [_PREFIX, _ESCAPE], needed=_ESCAPE)
+        if adds_space and any(token["normalized"] for token in description["added_tokens"]):
+            _note("text in which an added token is written out")
     if scores is None:
         merges = dict.fromkeys(map(tuple, model["merges"]))
         added = {token["content"] for token in description["added_tokens"]}
