@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and RoPE. For the backward pass, the first two keep only their inputs.
+"""RMSNorm, SwiGLU, GELU and RoPE. For the backward pass, the first three keep only their inputs.
 
 A CPU runs each in C. The compiler gets the plain form, which it fuses itself.
 """
@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from snakelm.kernels.native import library, rows
+
+_FEWEST_GELUS = 1 << 16  # below this, PyTorch's one call takes less time than a function in Python
 
 
 def plain_rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
@@ -39,6 +41,12 @@ def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
 
 def swiglu(x: Tensor) -> Tensor:
     return _never_kept(plain_swiglu, x) if torch.compiler.is_compiling() else _SwiGLU.apply(x)
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or x.numel() < _FEWEST_GELUS or not library.supports(x):
+        return F.gelu(x, approximate="tanh")
+    return _GELU.apply(x)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -90,6 +98,18 @@ class _SwiGLU(torch.autograd.Function):
         torch.mul(gradient, F.silu(gate), out=grad_value)
         torch.ops.aten.silu_backward(gradient * value, gate, grad_input=grad_gate)
         return grad_x
+
+
+class _GELU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return rows.gelu(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return rows.gelu_backward(x, gradient)
 
 
 class _Rotate(torch.autograd.Function):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from snakelm.kernels.cross_entropy import linear_cross_entropy
-from snakelm.kernels.elementwise import rms_norm, swiglu
+from snakelm.kernels.elementwise import gelu_tanh, rms_norm, swiglu
 from snakelm.kernels.matmul import Recompute, linear
 from snakelm.kernels.private import uncompiled
 from snakelm.kernels.tiled_attention import default_generator
@@ -31,7 +31,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
     "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_tanh": gelu_tanh,
 }
 
 

@@ -6,35 +6,57 @@
 
 enum { VECTORS = LANES / 4, TILE = VECTORS * LANES, ROWS = 6, BLOCK = 8 * ROWS, ROWS_AHEAD = 8 };
 
-// c[rows, width] (+)= a @ b, for one group of ROWS rows and `vectors` vectors of columns.
+// c[rows, width] (+)= a @ b, for a few `rows` and `vectors` of columns.
 INLINE void patch(float *c, const float *a, long a_row, long a_step, const float *b, long width,
-                  long depth, int vectors, bool adds) {
-    Floats sums[ROWS][VECTORS];
-    UNROLLED for (int r = 0; r < ROWS; r++) {
+                  long depth, int rows, int vectors, bool adds) {
+    Floats sums[ROWS][4];
+    UNROLLED for (int r = 0; r < rows; r++) {
         UNROLLED for (int v = 0; v < vectors; v++)
             sums[r][v] = adds ? load(FP32, c + r * width, v * LANES) : all(0);
     }
-    for (long k = 0; k < depth; k++, a += a_step, b += width) {
-        UNROLLED for (int r = 0; r < ROWS; r++) {
+    _Pragma("GCC unroll 4") for (long k = 0; k < depth; k++, a += a_step, b += width) {
+        UNROLLED for (int r = 0; r < rows; r++) {
             UNROLLED for (int v = 0; v < vectors; v++)
                 sums[r][v] += a[r * a_row] * load(FP32, b, v * LANES);
         }
     }
-    UNROLLED for (int r = 0; r < ROWS; r++) {
+    UNROLLED for (int r = 0; r < rows; r++) {
         UNROLLED for (int v = 0; v < vectors; v++) store(c + r * width, v * LANES, sums[r][v]);
     }
 }
 
-// c[rows, width] (+)= a[rows, depth] @ b[depth, width]. `a` and `c` have room for ROWS more rows.
-static void matmul(float *c, const float *a, long a_row, long a_step, const float *b, long rows,
-                    long width, long depth, bool adds) {
-    for (long r = 0; r < rows; r += ROWS, c += ROWS * width, a += ROWS * a_row) {
+// The three matmuls go on to a whole group of ROWS, for which their arrays have room.
+
+// scores[count, TILE] = keys[count, size] @ columns[size, TILE]
+static void scores_of(float *scores, const float *keys, const float *columns, long count,
+                      long size, long width) {
+    for (long r = 0; r < count; r += ROWS)
+        patch(scores + r * TILE, keys + r * width, width, 1, columns, TILE, size, ROWS, VECTORS,
+              false);
+}
+
+// columns[size, TILE] += keys[count, size].T @ scores[count, TILE]
+static void add_to_queries(float *columns, const float *keys, const float *scores, long count,
+                           long size, long width) {
+    for (long r = 0; r < size; r += ROWS)
+        patch(columns + r * TILE, keys + r, 1, width, scores, TILE, count, ROWS, VECTORS, true);
+}
+
+// keys[count, width] += scores[count, TILE] @ rows[TILE, width]
+static void add_to_keys(float *keys, const float *scores, const float *rows, long count,
+                        long width) {
+    for (long r = 0; r < count; r += ROWS, keys += ROWS * width, scores += ROWS * TILE) {
         long i = 0;
-        for (; i + TILE <= width; i += TILE)
-            patch(c + i, a, a_row, a_step, b + i, width, depth, VECTORS, adds);
-        for (; i + 2 * LANES <= width; i += 2 * LANES)
-            patch(c + i, a, a_row, a_step, b + i, width, depth, 2, adds);
-        if (i < width) patch(c + i, a, a_row, a_step, b + i, width, depth, 1, adds);
+        for (; width - i >= TILE && width - i != 3 * LANES; i += TILE)
+            patch(keys + i, scores, TILE, 1, rows + i, width, TILE, ROWS, VECTORS, true);
+        // A patch of one vector would wait for its loads, so three go together, in half the rows.
+        for (long n = 0; width - i == 3 * LANES && n < ROWS; n += ROWS / 2)
+            patch(keys + n * width + i, scores + n * TILE, TILE, 1, rows + i, width, TILE, ROWS / 2,
+                  3, true);
+        if (width - i == 2 * LANES)
+            patch(keys + i, scores, TILE, 1, rows + i, width, TILE, ROWS, 2, true);
+        if (width - i == LANES)
+            patch(keys + i, scores, TILE, 1, rows + i, width, TILE, ROWS, 1, true);
     }
 }
 
@@ -177,9 +199,10 @@ static void score(const Head *head, Tile query, long first, long start, long cou
     const Problem *p = head->problem;
     float *scores = head->scores;
     long own = past(head) + first;
-    matmul(scores, head->key + start * head->width, head->width, 1, query.columns, count, TILE,
-            head->size, false);
-    for (long j = start; j < start + count; j++, scores += TILE) {
+    scores_of(scores, head->key + start * head->width, query.columns, count, head->size,
+              head->width);
+    bool is_plain = !p->by_offset && !p->padding && !(p->causal && start + count - 1 > own);
+    for (long j = start; !is_plain && j < start + count; j++, scores += TILE) {
         bool hides = p->causal && j > own && j >= head->context;
         for (long q = 0; (hides || p->by_offset || p->padding) && q < TILE; q += LANES) {
             Floats x = load(FP32, scores, q) + head->padding[j];
@@ -217,6 +240,8 @@ static void forward_tile(const Head *head, Tile query, Tile out, long first, flo
         top[q] = -3e38f, sum[q] = 0;  // finite, as a block may be hidden
     memset(out.columns, 0, 4 * (head->width + ROWS) * TILE);
     long end = reach(head, first);
+    float *scores = head->scores;
+    bool drops = head->problem->dropout;
     for (long start = beginning(head, first); start < end; start += BLOCK) {
         long count = least(BLOCK, end - start);
         score(head, query, first, start, count);
@@ -224,24 +249,24 @@ static void forward_tile(const Head *head, Tile query, Tile out, long first, flo
         UNROLLED for (int v = 0; v < VECTORS; v++) most[v] = load(FP32, top, v * LANES);
         for (long j = 0; j < count; j++) {
             UNROLLED for (int v = 0; v < VECTORS; v++)
-                most[v] = larger(most[v], load(FP32, head->scores + j * TILE, v * LANES));
+                most[v] = larger(most[v], load(FP32, scores + j * TILE, v * LANES));
         }
         for (long q = 0; q < TILE; q += LANES) {
             Floats new_top = most[q / LANES], shrink = exponential(load(FP32, top, q) - new_top);
             Floats sums = load(FP32, sum, q) * shrink;
             Words queries = streams(head, first + q);
             for (long j = 0; j < count; j++) {
-                Floats weight = exponential(load(FP32, head->scores + j * TILE, q) - new_top);
+                Floats weight = exponential(load(FP32, scores + j * TILE, q) - new_top);
                 sums += weight;
-                if (head->problem->dropout) weight *= kept(head, queries, start + j);
-                store(head->scores + j * TILE, q, weight);
+                if (drops) weight *= kept(head, queries, start + j);
+                store(scores + j * TILE, q, weight);
             }
             store(top, q, new_top), store(sum, q, sums);
             for (float *row = out.columns; row < out.columns + head->size * TILE; row += TILE)
                 store(row, q, load(FP32, row, q) * shrink);
         }
-        matmul(out.columns, head->value + start * head->width, 1, head->width, head->scores,
-                head->size, TILE, count, true);
+        add_to_queries(out.columns, head->value + start * head->width, scores, count, head->size,
+                       head->width);
     }
 }
 
@@ -289,19 +314,20 @@ static void backward_tile(const Head *head, Gradients grad, Tile query, long fir
     long width = head->width, size = head->size;
     memset(grad.query.columns, 0, 4 * (width + ROWS) * TILE);
     long end = reach(head, first);
+    float *scores = head->scores;
+    bool drops = head->problem->dropout;
     for (long start = beginning(head, first); start < end; start += BLOCK) {
         long count = least(BLOCK, end - start), from = start * width;
         score(head, query, first, start, count);
-        matmul(grad.scores, head->value + from, width, 1, grad.out.columns, count, TILE, size,
-                false);
+        scores_of(grad.scores, head->value + from, grad.out.columns, count, size, width);
         for (long q = 0; q < TILE; q += LANES) {
             Words queries = streams(head, first + q);
             Floats totals = load(FP32, total, q), means = load(FP32, mean, q);
             for (long j = 0; j < count; j++) {
-                Floats factor = head->problem->dropout ? kept(head, queries, start + j) : all(1);
-                Floats weight = exponential(load(FP32, head->scores + j * TILE, q) - totals);
+                Floats factor = drops ? kept(head, queries, start + j) : all(1);
+                Floats weight = exponential(load(FP32, scores + j * TILE, q) - totals);
                 Floats change = load(FP32, grad.scores + j * TILE, q) * factor - means;
-                store(head->scores + j * TILE, q, weight * factor);
+                store(scores + j * TILE, q, weight * factor);
                 store(grad.scores + j * TILE, q, weight * change);
             }
         }
@@ -312,11 +338,10 @@ static void backward_tile(const Head *head, Gradients grad, Tile query, long fir
         }
         // The matmuls go on to a whole group of rows, whose keys must get nothing.
         long spare = 4 * (round_up(count, ROWS) - count) * TILE;
-        memset(head->scores + count * TILE, 0, spare), memset(grad.scores + count * TILE, 0, spare);
-        matmul(grad.value + from, head->scores, TILE, 1, grad.out.rows, count, width, TILE, true);
-        matmul(grad.key + from, grad.scores, TILE, 1, query.rows, count, width, TILE, true);
-        matmul(grad.query.columns, head->key + from, 1, width, grad.scores, size, TILE, count,
-                true);
+        memset(scores + count * TILE, 0, spare), memset(grad.scores + count * TILE, 0, spare);
+        add_to_keys(grad.value + from, scores, grad.out.rows, count, width);
+        add_to_keys(grad.key + from, grad.scores, query.rows, count, width);
+        add_to_queries(grad.query.columns, head->key + from, grad.scores, count, size, width);
     }
 }
 

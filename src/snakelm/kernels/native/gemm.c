@@ -1,44 +1,117 @@
-// Matmuls of large fp32 matrices. A block of the right one stays in a core's second cache, while
-// strips of the left one pass through its first.
+// Matmuls of large fp32 matrices.
+//
+// The threads copy a slab of the right matrix into panels, which they share in the last cache. Then
+// each task multiplies a band of the left one by it. A block of the slab stays in a core's second
+// cache, while the band's strips pass through its first.
 #include "threads.h"
 
 enum {
     ROWS = 6,  // of a strip
     VECTORS = LANES / 4,
     PANEL = VECTORS * LANES,  // columns of the right matrix that meet a strip in registers
-    DEPTH = LANES == 16 ? 384 : 256,
-    COLUMNS = LANES == 16 ? 384 : 192,
-    // Beside a transposed left matrix, which is copied anew for each block.
-    MORE_COLUMNS = LANES == 16 ? 384 : 576,
-    BAND = 16 * ROWS,  // rows of a transposed left matrix that are copied at a time
-    MOST_ROWS = 2048,
-    SLOT = 8,  // numbers that a strip's column takes in that copy
+    BAND = 8 * ROWS,
+    DEPTH = 384,  // of a block, at most. Nothing else decides the order of the sums
+    COLUMNS = 12 * LANES,  // of a block
+    SLAB = 1 << 20,        // numbers
+    SLAB_COLUMNS = 1024,   // at least, since the left matrix is read again for each slab across
+    PART_COLUMNS = 192,    // of the smallest part of a slab that is worth a task
+    TASKS = 16,            // for each thread, since the last one keeps the others waiting
+    LINE = 16,             // numbers in a line of the cache
+    AHEAD = 4 * LINE,      // patches that ask for the next band
 };
 
 typedef struct {
     const float *data;
     long row, step;  // strides, to the next row and along the sum
-} Strip;
+} Band;
 
-// c = start + strip @ panel. Each row of `start` lies `start_row` after the last.
-INLINE void patch(float *c, long c_row, const float *start, long start_row, Strip a, const float *b,
-                  long depth, const char *ahead) {
+typedef struct {
+    float *data;
+    long row;
+    const float *start;  // what the matmul is added to
+    long start_row;
+} Target;
+
+// What the next band needs from memory. Each patch asks for a line for every LINE terms of its sum.
+typedef struct {
+    const float *firsts[AHEAD];
+    long step, next;
+} Ahead;
+
+// In an unrolled loop, the compiler would move the sums between registers.
+INLINE void add_product(Floats *sum, Floats a, Floats b) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+}
+
+// A vector's lanes alternate between two rows, so `sums[r]` has both rows' even columns and
+// `sums[r + 1]` their odd ones. That takes fewer loads than a row to a vector would.
+INLINE void add_term(Floats sums[ROWS][VECTORS], const float *a, const float *b) {
+    Floats pairs[ROWS / 2];
+    UNROLLED for (int r = 0; r < ROWS; r += 2) {
+        double pair;
+        memcpy(&pair, a + r, sizeof pair);
+        pairs[r / 2] = (Floats)INTRINSIC(set1_pd)(pair);
+    }
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        // As intrinsics, these two would become one load and two shuffles.
+        const Floats *columns = (const Floats *)b + v;
+        Floats twice;
+        __asm__("vmovsldup %1, %0" : "=v"(twice) : "m"(*columns));
+        UNROLLED for (int r = 0; r < ROWS; r += 2) add_product(&sums[r][v], pairs[r / 2], twice);
+        __asm__("vmovshdup %1, %0" : "=v"(twice) : "m"(*columns));
+        UNROLLED for (int r = 0; r < ROWS; r += 2)
+            add_product(&sums[r + 1][v], pairs[r / 2], twice);
+    }
+}
+
+// The even lanes of `a`, and the odd ones of `b`.
+INLINE Floats in_turn(Floats a, Floats b) {
+#if LANES == 16
+    return _mm512_mask_blend_ps(0xaaaa, a, b);
+#else
+    return _mm256_blend_ps(a, b, 0xaa);
+#endif
+}
+
+// c = start + strip @ panel.
+INLINE void patch(Target c, const float *a, const float *b, long depth, Ahead *ahead) {
     Floats sums[ROWS][VECTORS] = {0};
-    UNROLLED for (int r = 0; r < ROWS; r++) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) __builtin_prefetch(c + r * c_row + v * LANES, 1);
+    for (float *row = c.data; row < c.data + ROWS * c.row; row += c.row) {
+        UNROLLED for (int n = 0; n < PANEL; n += LINE) __builtin_prefetch(row + n, 1);
     }
-    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, a.data += a.step, b += PANEL) {
-        __builtin_prefetch(ahead + 4 * k, 0, 2);
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                sums[r][v] += a.data[r * a.row] * load(FP32, b, v * LANES);
-        }
+    const float *wanted = ahead->firsts[least(ahead->next++, AHEAD - 1)], *end = a + depth * ROWS;
+    for (; a + LINE * ROWS <= end; a += LINE * ROWS, b += LINE * PANEL, wanted += ahead->step) {
+        __builtin_prefetch(wanted, 0, 2);
+        _Pragma("GCC unroll 16") for (int k = 0; k < LINE; k++)
+            add_term(sums, a + k * ROWS, b + k * PANEL);
     }
-    UNROLLED for (int r = 0; r < ROWS; r++) {
+    for (; a < end; a += ROWS, b += PANEL) add_term(sums, a, b);
+    UNROLLED for (int r = 0; r < ROWS; r++, c.data += c.row, c.start += c.start_row) {
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-            Floats before = load(FP32, start + r * start_row, v * LANES);
-            store(c + r * c_row, v * LANES, sums[r][v] + before);
+            Floats even = sums[r & ~1][v], odd = sums[r | 1][v];
+            Floats row = r % 2 ? in_turn(INTRINSIC(movehdup_ps)(even), odd)
+                               : in_turn(even, INTRINSIC(moveldup_ps)(odd));
+            store(c.data, v * LANES, row + load(FP32, c.start, v * LANES));
         }
+    }
+}
+
+static __attribute__((noinline)) void patches(const Target *to, const float *a, const float *b,
+                                              long panels, long depth, Ahead *ahead) {
+    for (Target c = *to; panels; panels--, c.data += PANEL, c.start += PANEL, b += PANEL * depth)
+        patch(c, a, b, depth, ahead);
+}
+
+static void strip_by_block(Target c, const float *a, const float *block, long rows, long columns,
+                           long depth, Ahead *ahead) {
+    long whole = rows == ROWS ? columns / PANEL : 0;
+    patches(&c, a, block, whole, depth, ahead);
+    for (long n = whole * PANEL; n < columns; n += PANEL) {
+        float edge[ROWS][PANEL] = {0};
+        long bytes = 4 * least(PANEL, columns - n);
+        for (long r = 0; r < rows; r++) memcpy(edge[r], c.start + r * c.start_row + n, bytes);
+        patches(&(Target){*edge, PANEL, *edge, PANEL}, a, block + n * depth, 1, depth, ahead);
+        for (long r = 0; r < rows; r++) memcpy(c.data + r * c.row + n, edge[r], bytes);
     }
 }
 
@@ -67,96 +140,130 @@ static void copy_block(float *to, const float *b, long step, long column, long d
     }
 }
 
-// [rows, depth] as strips of [depth, SLOT].
-static void copy_band(float *to, Strip a, long rows, long depth) {
-    for (long k = 0; k < depth; k++, a.data += a.step) {
-        for (long r = 0; r < rows + 15; r += 16) __builtin_prefetch(a.data + 12 * a.step + r, 0, 2);
-        for (long r = 0; r < rows; r += ROWS) {
-            float *slot = to + (r / ROWS * depth + k) * SLOT;
-            if (a.row == 1 && r + SLOT <= rows) memcpy(slot, a.data + r, 4 * SLOT);
-            else
-                for (long i = 0; i < ROWS; i++)
-                    slot[i] = r + i < rows ? a.data[(r + i) * a.row] : 0;
-        }
+// Four terms of a strip whose rows are dense.
+INLINE void transpose_strip(float *to, const float *from, long row) {
+    __m128 pairs[2][ROWS / 2];
+    UNROLLED for (int r = 0; r < ROWS; r += 2) {
+        __m128 upper = _mm_loadu_ps(from + r * row), lower = _mm_loadu_ps(from + (r + 1) * row);
+        pairs[0][r / 2] = _mm_unpacklo_ps(upper, lower);
+        pairs[1][r / 2] = _mm_unpackhi_ps(upper, lower);
+    }
+    UNROLLED for (int half = 0; half < 2; half++, to += 2 * ROWS) {
+        const __m128 *x = pairs[half];
+        _mm_storeu_ps(to, _mm_movelh_ps(x[0], x[1]));
+        _mm_storeu_ps(to + 4, _mm_blend_ps(x[2], x[0], 12));
+        _mm_storeu_ps(to + 8, _mm_movehl_ps(x[2], x[1]));
     }
 }
 
-typedef struct {
-    float *data;
-    long row;
-    const float *start;  // what the matmul is added to
-    long start_row;
-} Target;
-
-static void strip_by_block(Target c, Strip a, const float *block, long rows, long columns,
-                           long depth) {
-    for (long n = 0; n < columns; n += PANEL, block += PANEL * depth) {
-        const char *ahead = (const char *)(a.data + (ROWS + n / PANEL % ROWS) * a.row);
-        float edge[ROWS * PANEL], *to = c.data + n;
-        const float *start = c.start + n;
-        long to_row = c.row, start_row = c.start_row, bytes = 4 * least(PANEL, columns - n);
-        bool is_edge = rows < ROWS || n + PANEL > columns;
-        if (is_edge) {
-            memset(edge, 0, sizeof edge);
-            for (long r = 0; r < rows; r++) memcpy(edge + r * PANEL, start + r * start_row, bytes);
-            start = to = edge, start_row = to_row = PANEL;
-        }
-        if (a.step == 1)
-            patch(to, to_row, start, start_row, (Strip){a.data, a.row, 1}, block, depth, ahead);
-        else patch(to, to_row, start, start_row, (Strip){a.data, 1, SLOT}, block, depth, ahead);
-        for (long r = 0; is_edge && r < rows; r++)
-            memcpy(c.data + r * c.row + n, edge + r * PANEL, bytes);
+// [rows, depth] as strips of [depth, ROWS]. The last is filled up with zeros.
+static void copy_band(float *to, Band a, long rows, long depth) {
+    long whole = rows / ROWS * ROWS, done = a.row == 1 ? depth : depth / 4 * 4;
+    for (long k = 0; a.row == 1 && k < depth; k++) {
+        for (long r = 0; r < whole; r += ROWS)
+            memcpy(to + r * depth + k * ROWS, a.data + k * a.step + r, 4 * ROWS);
+    }
+    for (long r = 0; a.row != 1 && r < whole; r += ROWS) {
+        for (long k = 0; k < done; k += 4)
+            transpose_strip(to + r * depth + k * ROWS, a.data + r * a.row + k, a.row);
+    }
+    for (long r = 0; r < round_up(rows, ROWS); r++) {
+        float *row = to + r / ROWS * ROWS * depth + r % ROWS;
+        for (long k = r < whole ? done : 0; k < depth; k++)
+            row[k * ROWS] = r < rows ? a.data[r * a.row + k * a.step] : 0;
     }
 }
 
+// The part of a matmul that has some `terms` of the sum, and some `columns` of the result.
 typedef struct {
     const Array *left, *right, *start, *out;
-    long height, width, reach;  // of a task's part of `out`, and of a block along the sum
-} Gemm;
+    long depth;  // of each block but the sum's last
+    long first_term, terms, first_column, columns;
+    long height, width;  // of a task
+    float *panels;
+} Slab;
 
-static void multiply_tile(const void *context, long task, long end) {
-    static const float nothing[MORE_COLUMNS];
-    const Gemm *p = context;
-    const Array *left = p->left, *right = p->right, *start = p->start, *out = p->out;
-    long m = out->size[0], n = out->size[1], k = left->size[1];
-    long height = p->height, width = p->width, reach = p->reach, across = divide_up(n, width);
-    float *block = scratch_floats(DEPTH * width);
-    float *band = scratch_floats(DEPTH * BAND / ROWS * SLOT);
-    long top = task / across * height, bottom = least(top + height, m);
-    long first = task % across * width, columns = least(width, n - first);
-    for (long from = 0; from < k; from += reach) {
-        long depth = least(reach, k - from);
-        copy_block(block, (float *)at2(right, from, first), right->stride[0] / 4,
-                   right->stride[1] / 4, depth, columns);
-        for (long i = top; i < bottom; i += ROWS) {
-            Strip a = {(float *)at2(left, i, from), left->stride[0] / 4,
-                       left->stride[1] / 4};
-            long place = a.step == 1 ? 0 : (i - top) % BAND, rows = least(ROWS, bottom - i);
-            if (a.step != 1 || rows < ROWS) {
-                if (!place) copy_band(band, a, least(BAND, bottom - i), depth);
-                a = (Strip){band + place / ROWS * depth * SLOT, 1, SLOT};
-            }
-            const Array *before = from ? out : start;
-            Target c = {(float *)at2(out, i, first), out->stride[0] / 4, nothing, 0};
-            if (before) {
-                c.start = (float *)at2(before, i, first);
-                c.start_row = before->stride[0] / 4;
-            }
-            strip_by_block(c, a, block, rows, columns, depth);
+INLINE float *block_at(const Slab *s, long term, long column, long depth) {
+    return s->panels + term * round_up(s->columns, PANEL) + column * depth;
+}
+
+static void copy_blocks(const void *context, long task, long end) {
+    const Slab *s = context;
+    long across = divide_up(s->columns, PART_COLUMNS);
+    long term = task / across * s->depth, depth = least(s->depth, s->terms - term);
+    long column = task % across * PART_COLUMNS;
+    const char *from = at2(s->right, s->first_term + term, s->first_column + column);
+    copy_block(block_at(s, term, column, depth), (const float *)from, s->right->stride[0] / 4,
+               s->right->stride[1] / 4, depth, least(PART_COLUMNS, s->columns - column));
+}
+
+INLINE Band band_at(const Slab *s, long row, long term) {
+    const char *first = at2(s->left, row, s->first_term + term);
+    return (Band){(const float *)first, s->left->stride[0] / 4, s->left->stride[1] / 4};
+}
+
+static Ahead ahead_of(Band band, long rows) {
+    Ahead ahead = {.step = LINE * band.step};
+    for (long n = 0; n < AHEAD; n++) {
+        long row = band.step == 1 ? least(n, rows - 1) : least(n / LINE * LINE, rows - 1);
+        ahead.firsts[n] = band.data + row * band.row + (band.step == 1 ? 0 : n % LINE * band.step);
+    }
+    return ahead;
+}
+
+static Target target_at(const Slab *s, long row, long term, long column) {
+    static const float nothing[COLUMNS];
+    const Array *before = s->first_term + term ? s->out : s->start;
+    column += s->first_column;
+    Target c = {(float *)at2(s->out, row, column), s->out->stride[0] / 4, nothing, 0};
+    if (before) c.start = (float *)at2(before, row, column), c.start_row = before->stride[0] / 4;
+    return c;
+}
+
+static void multiply_band(const void *context, long task, long end) {
+    const Slab *s = context;
+    long across = divide_up(s->columns, s->width);
+    long top = task / across * s->height, rows = least(s->height, s->out->size[0] - top);
+    long first = task % across * s->width, last = least(first + s->width, s->columns);
+    float *copy = scratch_floats(BAND * DEPTH);
+    for (long term = 0; term < s->terms; term += s->depth) {
+        long depth = least(s->depth, s->terms - term), next = term + depth;
+        copy_band(copy, band_at(s, top, term), rows, depth);
+        long next_top = next < s->terms ? top : (task + 1) / across * s->height;
+        Ahead ahead = ahead_of(band_at(s, next_top, next < s->terms ? next : 0), s->height);
+        for (long column = first; column < last; column += COLUMNS) {
+            for (long r = 0; r < rows; r += ROWS)
+                strip_by_block(target_at(s, top + r, term, column), copy + r * depth,
+                               block_at(s, term, column, depth), least(ROWS, rows - r),
+                               least(COLUMNS, last - column), depth, &ahead);
         }
     }
+}
+
+// The length of the fewest equal parts, of about `most` at most, in whole `unit`s.
+INLINE long part_of(long length, long most, long unit) {
+    return round_up(divide_up(length, divide_up(length, most)), unit);
 }
 
 // out = start + left @ right. Each has a dense axis, which for `start` and `out` is the last.
 void multiply_matrices(const Array *left, const Array *right, const Array *start,
                        const Array *out) {
-    long m = out->size[0], n = out->size[1], k = left->size[1], threads = thread_count();
-    long widest = left->stride[1] == 4 ? COLUMNS : MORE_COLUMNS;
-    long width = round_up(divide_up(n, divide_up(n, widest)), PANEL), across = divide_up(n, width);
-    long down = divide_up(m, MOST_ROWS);
-    while (across * down % threads && across * down < 8 * threads && m / down > BAND) down++;
-    long height = round_up(divide_up(m, down), ROWS), reach = divide_up(k, divide_up(k, DEPTH));
-    down = divide_up(m, height);
-    Gemm gemm = {left, right, start, out, height, width, reach};
-    parallel_for(across * down, 1, multiply_tile, &gemm);
+    long m = out->size[0], n = out->size[1], k = left->size[1];
+    Slab s = {left, right, start, out, part_of(k, DEPTH, LINE)};
+    long columns = part_of(n, SLAB / k > SLAB_COLUMNS ? SLAB / k : SLAB_COLUMNS, PANEL);
+    long terms = part_of(k, SLAB / columns, s.depth);
+    s.height = m < TASKS * thread_count() * BAND ? BAND / 2 : BAND;
+    long bands = divide_up(m, s.height);
+    long across = least(divide_up(TASKS * thread_count(), bands), divide_up(columns, PART_COLUMNS));
+    s.width = round_up(divide_up(columns, across), PANEL);
+    s.panels = scratch_floats(terms * columns);
+    for (s.first_column = 0; s.first_column < n; s.first_column += columns) {
+        for (s.first_term = 0; s.first_term < k; s.first_term += terms) {
+            s.columns = least(columns, n - s.first_column);
+            s.terms = least(terms, k - s.first_term);
+            long blocks = divide_up(s.terms, s.depth) * divide_up(s.columns, PART_COLUMNS);
+            parallel_for(blocks, 1, copy_blocks, &s);
+            parallel_for(bands * divide_up(s.columns, s.width), 1, multiply_band, &s);
+        }
+    }
 }

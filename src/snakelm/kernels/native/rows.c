@@ -11,15 +11,26 @@ static void by_rows(Task *task, Rows p) {
     parallel_for(p.in->size[0], grain_of(p.in->size[1]), task, &p);
 }
 
+// A copy, since the compiler would read an `Array` again after each store.
+typedef struct {
+    char *data;
+    Type type;
+    long length;
+} Row;
+
+INLINE Row row_of(const Array *matrix, long row) {
+    return (Row){at(matrix, row), matrix->type, matrix->size[1]};
+}
+
+INLINE Row whole(const Array *vector) { return (Row){vector->data, vector->type, vector->size[0]}; }
+INLINE Floats of(Row row, long i) { return load_within(row.type, row.data, i, row.length); }
+INLINE void set(Row row, long i, Floats x) { store_within(row.type, row.data, i, row.length, x); }
+
 static void add_rows(const void *context, long first, long end) {
-    Rows p = *(const Rows *)context;
-    long n = p.in->size[1];
+    const Rows *p = context;
     for (long row = first; row < end; row++) {
-        for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(p.in->type, at(p.in, row), i, n);
-            x += load_within(p.other->type, at(p.other, row), i, n);
-            store_within(p.out->type, at(p.out, row), i, n, x);
-        }
+        Row a = row_of(p->in, row), b = row_of(p->other, row), out = row_of(p->out, row);
+        for (long i = 0; i < a.length; i += LANES) set(out, i, of(a, i) + of(b, i));
     }
 }
 
@@ -27,42 +38,60 @@ void add(const Array *a, const Array *b, const Array *out) {
     by_rows(add_rows, (Rows){a, b, .out = out});
 }
 
+static const float GELU_FACTOR = -1.5957691216f, GELU_CUBIC = 0.044715f;
+
+// GELU's tanh approximation is x / (1 + exp(this)).
+INLINE Floats gelu_exponent(Floats x) { return GELU_FACTOR * (x + GELU_CUBIC * x * x * x); }
+
 static void gelu_rows(const void *context, long first, long end) {
-    Rows p = *(const Rows *)context;
-    long n = p.in->size[1];
+    const Rows *p = context;
     for (long row = first; row < end; row++) {
-        for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(p.in->type, at(p.in, row), i, n);
-            Floats u = -1.5957691216f * (x + 0.044715f * x * x * x);
-            x = where(u > 60.0f, x * 0.0f, x / (1.0f + exponential(u)));
-            store_within(p.out->type, at(p.out, row), i, n, x);
+        Row in = row_of(p->in, row), out = row_of(p->out, row);
+        for (long i = 0; i < in.length; i += LANES) {
+            Floats x = of(in, i), u = gelu_exponent(x);
+            set(out, i, where(u > 60.0f, x * 0.0f, x / (1.0f + exponential(u))));
         }
     }
 }
 
-// The tanh approximation.
-void gelu(const Array *in, const Array *out) {
-    by_rows(gelu_rows, (Rows){in, .out = out});
+void gelu(const Array *in, const Array *out) { by_rows(gelu_rows, (Rows){in, .out = out}); }
+
+static void gelu_backward_rows(const void *context, long first, long end) {
+    const Rows *p = context;
+    for (long row = first; row < end; row++) {
+        Row in = row_of(p->in, row);
+        Row grad_out = row_of(p->grad_out, row), grad_in = row_of(p->grad_in, row);
+        for (long i = 0; i < in.length; i += LANES) {
+            Floats x = of(in, i), u = gelu_exponent(x), share = 1.0f / (1.0f + exponential(u));
+            Floats grad_u = GELU_FACTOR * (1.0f + 3 * GELU_CUBIC * x * x);
+            Floats slope = share - share * (1.0f - share) * x * grad_u;
+            set(grad_in, i, of(grad_out, i) * where(u > 60.0f, all(0), slope));
+        }
+    }
+}
+
+void gelu_backward(const Array *in, const Array *grad_out, const Array *grad_in) {
+    by_rows(gelu_backward_rows, (Rows){in, .grad_out = grad_out, grad_in});
 }
 
 static void normalise_rows(const void *context, long first, long end) {
-    Rows p = *(const Rows *)context;
-    long n = p.in->size[1];
+    const Rows *p = context;
+    Row gain = whole(p->gain), bias = p->bias ? whole(p->bias) : (Row){0};
     for (long row = first; row < end; row++) {
+        Row in = row_of(p->in, row), out = row_of(p->out, row);
+        long n = in.length;
         Floats sums = all(0), squares = all(0);
-        for (long i = 0; p.bias && i < n; i += LANES)
-            sums += load_within(p.in->type, at(p.in, row), i, n);
+        for (long i = 0; bias.data && i < n; i += LANES) sums += of(in, i);
         float mean = sum_of(sums) / n;
         for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(p.in->type, at(p.in, row), i, n) - mean;
+            Floats x = of(in, i) - mean;
             squares += where(counting_from(i) < (int)n, x * x, all(0));
         }
-        float factor = 1 / sqrtf(sum_of(squares) / n + p.epsilon);
+        float factor = 1 / sqrtf(sum_of(squares) / n + p->epsilon);
         for (long i = 0; i < n; i += LANES) {
-            Floats x = (load_within(p.in->type, at(p.in, row), i, n) - mean) * factor;
-            x *= load_within(p.gain->type, p.gain->data, i, n);
-            if (p.bias) x += load_within(p.bias->type, p.bias->data, i, n);
-            store_within(p.out->type, at(p.out, row), i, n, x);
+            Floats x = (of(in, i) - mean) * factor * of(gain, i);
+            if (bias.data) x += of(bias, i);
+            set(out, i, x);
         }
     }
 }
@@ -74,25 +103,24 @@ void normalise(const Array *in, const Array *gain, const Array *bias, float epsi
 }
 
 static void rms_norm_backward_rows(const void *context, long first, long end) {
-    Rows p = *(const Rows *)context;
-    long n = p.in->size[1], run = divide_up(p.in->size[0], p.sums->size[0]);
+    const Rows *p = context;
+    long n = p->in->size[1], run = divide_up(p->in->size[0], p->sums->size[0]);
+    Row gain = whole(p->gain), sums = row_of(p->sums, first / run);
     for (long row = first; row < end; row++) {
+        Row in = row_of(p->in, row);
+        Row grad_out = row_of(p->grad_out, row), grad_in = row_of(p->grad_in, row);
         Floats squares = all(0), products = all(0);
         for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(p.in->type, at(p.in, row), i, n);
-            Floats grad = load_within(p.grad_out->type, at(p.grad_out, row), i, n);
+            Floats x = of(in, i);
             squares += x * x;
-            products += x * grad * load_within(p.gain->type, p.gain->data, i, n);
+            products += x * of(grad_out, i) * of(gain, i);
         }
-        float factor = 1 / sqrtf(sum_of(squares) / n + p.epsilon);
+        float factor = 1 / sqrtf(sum_of(squares) / n + p->epsilon);
         float along = sum_of(products) * factor / n;
-        char *sums = at(p.sums, row / run);
         for (long i = 0; i < n; i += LANES) {
-            Floats x = load_within(p.in->type, at(p.in, row), i, n) * factor;
-            Floats grad = load_within(p.grad_out->type, at(p.grad_out, row), i, n);
-            store_within(FP32, sums, i, n, load_within(FP32, sums, i, n) + grad * x);
-            grad *= load_within(p.gain->type, p.gain->data, i, n);
-            store_within(p.grad_in->type, at(p.grad_in, row), i, n, (grad - x * along) * factor);
+            Floats x = of(in, i) * factor, grad = of(grad_out, i);
+            set(sums, i, of(sums, i) + grad * x);
+            set(grad_in, i, (grad * of(gain, i) - x * along) * factor);
         }
     }
 }
@@ -111,41 +139,39 @@ typedef struct {
 } Units;
 
 // From the `first`, of a row that has a value and then a gate for each.
-INLINE Units units_at(const Array *in, long row, long first) {
-    long n = in->size[1], i = 2 * first;
-    Floats a = load_within(in->type, at(in, row), i, n);
-    Floats b = i + LANES < n ? load_within(in->type, at(in, row), i + LANES, n) : all(0);
+INLINE Units units_at(Row in, long first) {
+    long i = 2 * first;
+    Floats a = of(in, i), b = i + LANES < in.length ? of(in, i + LANES) : all(0);
     Floats value = pick(a, b, 2 * counting_from(0)), gate = pick(a, b, 2 * counting_from(0) + 1);
     return (Units){value, gate, where(gate < -60.0f, all(0), 1.0f / (1.0f + exponential(-gate)))};
 }
 
 static void swiglu_rows(const void *context, long first, long end) {
-    Rows p = *(const Rows *)context;
-    long n = p.out->size[1];
+    const Rows *p = context;
     for (long row = first; row < end; row++) {
-        for (long i = 0; i < n; i += LANES) {
-            Units u = units_at(p.in, row, i);
-            store_within(p.out->type, at(p.out, row), i, n, u.value * (u.gate * u.sigmoid));
+        Row in = row_of(p->in, row), out = row_of(p->out, row);
+        for (long i = 0; i < out.length; i += LANES) {
+            Units u = units_at(in, i);
+            set(out, i, u.value * (u.gate * u.sigmoid));
         }
     }
 }
 
-void swiglu(const Array *in, const Array *out) {
-    by_rows(swiglu_rows, (Rows){in, .out = out});
-}
+void swiglu(const Array *in, const Array *out) { by_rows(swiglu_rows, (Rows){in, .out = out}); }
 
 static void swiglu_backward_rows(const void *context, long first, long end) {
-    Rows p = *(const Rows *)context;
-    long n = p.grad_out->size[1];
+    const Rows *p = context;
     Ints in_turn = (counting_from(0) >> 1) + (counting_from(0) & 1) * LANES;
     for (long row = first; row < end; row++) {
-        for (long i = 0; i < n; i += LANES) {
-            Units u = units_at(p.in, row, i);
-            Floats grad = load_within(p.grad_out->type, at(p.grad_out, row), i, n) * u.sigmoid;
+        Row in = row_of(p->in, row);
+        Row grad_out = row_of(p->grad_out, row), grad_in = row_of(p->grad_in, row);
+        for (long i = 0; i < grad_out.length; i += LANES) {
+            Units u = units_at(in, i);
+            Floats grad = of(grad_out, i) * u.sigmoid;
             Floats value = grad * u.gate, gate = grad * u.value * (1 + u.gate * (1 - u.sigmoid));
-            for (int half = 0; half < 2 && 2 * i + half * LANES < 2 * n; half++)
-                store_within(p.grad_in->type, at(p.grad_in, row), 2 * i + half * LANES, 2 * n,
-                             pick(value, gate, in_turn + half * LANES / 2));
+            set(grad_in, 2 * i, pick(value, gate, in_turn));
+            if (2 * i + LANES < in.length)
+                set(grad_in, 2 * i + LANES, pick(value, gate, in_turn + LANES / 2));
         }
     }
 }
@@ -201,12 +227,13 @@ INLINE Floats score_at(const float *scores, long first, long count) {
     return where(counting_from(first) < (int)count, x, all(-INFINITY));
 }
 
-// In place. Returns the log-sum-exp.
-float softmax_row(float *scores, long n) {
+// In place. Returns the log-sum-exp. Memory supplies the `next` row while this one computes.
+INLINE float softmax_before(float *scores, long n, const float *next) {
     Floats most = all(-INFINITY), sums = all(0), lost = all(0);
     for (long i = 0; i < n; i += LANES) most = larger(most, score_at(scores, i, n));
     float top = largest_of(most);
     for (long i = 0; i < n; i += LANES) {
+        __builtin_prefetch(next + i, 0, 2);
         Floats x = exponential(score_at(scores, i, n) - top);
         store_within(FP32, scores, i, n, x);
         Floats term = x - lost, next = sums + term;  // Kahan's sum, for a vocabulary's long tail
@@ -219,10 +246,13 @@ float softmax_row(float *scores, long n) {
     return top + logf(total);
 }
 
+float softmax_row(float *scores, long n) { return softmax_before(scores, n, scores); }
+
 static void softmax_rows(const void *context, long first, long end) {
     Rows p = *(const Rows *)context;
     for (long row = first; row < end; row++)
-        *(float *)at(p.sums, row) = softmax_row((float *)at(p.in, row), p.in->size[1]);
+        *(float *)at(p.sums, row) =
+            softmax_before((float *)at(p.in, row), p.in->size[1], (float *)at(p.in, row + 1));
 }
 
 void softmax(const Array *scores, const Array *totals) {

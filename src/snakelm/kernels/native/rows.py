@@ -38,6 +38,19 @@ def rms_norm_backward(
     return grad_x, sums.sum(0).to(gain.dtype)
 
 
+def gelu(x: Tensor) -> Tensor:
+    """The tanh approximation."""
+    out = x.new_empty(x.shape)
+    library.call("gelu", _rows(x), _rows(out))
+    return out
+
+
+def gelu_backward(x: Tensor, gradient: Tensor) -> Tensor:
+    grad_x = x.new_empty(x.shape)
+    library.call("gelu_backward", _rows(x), _rows(gradient), _rows(grad_x))
+    return grad_x
+
+
 def swiglu(x: Tensor) -> Tensor:
     out = short_lived(x, (*x.shape[:-1], x.size(-1) // 2))
     library.call("swiglu", _rows(x), _rows(out))

@@ -177,6 +177,12 @@ INLINE void store_within(Type type, void *row, long first, long length, Floats x
     } else if (first + LANES <= length && type == FP16) {
         Halves halves = INTRINSIC(cvtps_ph)(x, 0);
         memcpy((uint16_t *)row + first, &halves, sizeof halves);
+    } else if (first + LANES <= length) {
+        typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+        Words bits = (Words)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        rounded = (Words)where(x != x, (Floats)((Words){0} + 0x7fc0), (Floats)rounded);
+        Shorts halves = __builtin_convertvector(rounded, Shorts);
+        memcpy((uint16_t *)row + first, &halves, sizeof halves);
     } else {
         put_each(type, (char *)row + bytes_of(type, first), least(LANES, length - first), x);
     }
