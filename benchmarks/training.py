@@ -1,15 +1,17 @@
-"""Training steps in fp32, beside transformers and the GEMM ceiling.
+"""Training steps, beside transformers and the GEMM ceiling.
 
-python benchmarks/training.py [CASE ...] [--peers stock allocator compiled] [--rounds 3] [--small]
+python benchmarks/training.py [CASE ...] [--peers PEER ...] [--rounds 3] [--small]
 """
 
 import math
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import harness
 import numpy as np
@@ -30,15 +32,26 @@ from snakelm.models import Architecture, architecture_of
 from snakelm.models.architecture import Example
 from snakelm.models.weights import InitialWeights
 from snakelm.parallel.mesh import open_mesh
-from snakelm.train.trainer import Trainer
+from snakelm.train.trainer import ReadSamples, Trainer
 
-OURS = "snakelm"
+
+class Peer(NamedTuple):
+    title: str
+    compiled: bool = False
+    allocator: bool = False  # whether it gets our settings
+
+
+OURS, OURS_IN_BF16 = "snakelm", "snakelm, bf16"
 PEERS = {
-    "stock": "transformers",
-    "allocator": "transformers, our allocator settings",
-    "compiled": "transformers, `torch.compile`",
+    "stock": Peer("transformers"),
+    "compiled": Peer("transformers, `torch.compile`", compiled=True),
+    "allocator": Peer("transformers, our allocator settings", allocator=True),
+    "compiled-allocator": Peer("transformers, `torch.compile`, our allocator settings", True, True),
 }
+CEILING_GOAL, BF16_GOAL = 0.85, 1.5
+PEER_GOAL = 1.3  # over each that has our allocator settings, and so over the fastest
 TOLERANCES = {"loss": 1e-4, "gradient norm": 2e-3}  # relative
+BF16_TOLERANCES = {"loss": 5e-3, "gradient norm": 5e-2}
 FROM_THE_TOKENIZER = {
     "gpt2": {"vocab_size": 50257},
     "t5_small": {"start_id": 0, "end_id": 1, "sentinel_id": 32099},
@@ -59,22 +72,38 @@ class Case:
     speed_goals: Mapping[str, float] = field(default_factory=dict)  # by peer
     memory_goals: Mapping[str, float] = field(default_factory=dict)
     ceiling_goal: float | None = None
+    bf16_goal: float | None = None
     # Peers that race apart: what they keep between steps leaves no room for the others' peaks.
     apart: Sequence[str] = ()
-    peers: Sequence[str] = tuple(PEERS)  # unless the command names others
 
 
+WITH_OUR_ALLOCATOR = [name for name, peer in PEERS.items() if peer.allocator]
+FASTEST = dict.fromkeys(WITH_OUR_ALLOCATOR, PEER_GOAL)
+GOALS = {"ceiling_goal": CEILING_GOAL, "bf16_goal": BF16_GOAL}
 CASES = {
     "gpt2": Case(
-        "gpt2", 4, False, {"stock": 1.6, "allocator": 1, "compiled": 1.25}, {"stock": 0.4}, 0.75
+        "gpt2", 4, False, FASTEST | {"stock": 1.6, "compiled": 1.25}, {"stock": 0.4}, **GOALS
     ),
-    "gpt2-dropout": Case("gpt2", 4, True, apart=["allocator"]),
+    "gpt2-dropout": Case("gpt2", 4, True, apart=WITH_OUR_ALLOCATOR),
     "t5": Case("t5_small", 2, False, {"stock": 1.2}),
     "t5-dropout": Case("t5_small", 2, True, {"stock": 1.2}),
-    "smollm2": Case(
-        "smollm2", 4, False, {"stock": 1.4}, {"stock": 0.5}, apart=["allocator"], peers=["stock"]
+    "smollm2": Case("smollm2", 1, False, FASTEST | {"stock": 1.4}, **GOALS),
+    "smollm2-batch": Case(
+        "smollm2",
+        4,
+        False,
+        FASTEST | {"stock": 1.4},
+        {"stock": 0.5},
+        **GOALS,
+        apart=WITH_OUR_ALLOCATOR,
     ),
 }
+USUAL_CASES = "gpt2", "smollm2"
+
+
+def has_bf16_units() -> bool:
+    """Without them bf16 is emulated, and far slower than fp32."""
+    return bool({"avx512_bf16", "amx_bf16", "bf16"} & {*Path("/proc/cpuinfo").read_text().split()})
 
 
 def small_sizes(family: str) -> dict[str, int]:
@@ -110,12 +139,17 @@ def examples(architecture: Architecture, positions: range) -> Example:
     return {key: np.stack([row[key] for row in rows]) for key in rows[0]}
 
 
-def our_turns(run: RunConfig) -> Turns:
+@contextmanager
+def opened_trainer(run: RunConfig) -> Iterator[tuple[Trainer, ReadSamples]]:
     architecture = architecture_of(run.model)
-    read = partial(examples, architecture)
     with open_mesh(run.parallel, "cpu") as mesh:
         trainer = Trainer(architecture, run, mesh, TrainingState(data_fingerprint="", settings={}))
         trainer.model.load(InitialWeights(architecture, run.train.seed))
+        yield trainer, partial(examples, architecture)
+
+
+def our_turns(run: RunConfig) -> Turns:
+    with opened_trainer(run) as (trainer, read):
         batches = trainer.batches(read, 0)
         if run.model.dropout:
             summed, labels = trainer.evaluate(read, 0)
@@ -124,7 +158,7 @@ def our_turns(run: RunConfig) -> Turns:
         else:
             result = trainer.step(batches)
             yield {"loss": result.loss, "gradient norm": result.grad_norm}
-        yield from harness.timed(lambda: (trainer.step(batches), mesh.barrier()))
+        yield from harness.timed(lambda: (trainer.step(batches), trainer.mesh.barrier()))
 
 
 def export_initial_weights(run: RunConfig, folder: Path) -> None:
@@ -155,7 +189,11 @@ def peer_turns(run: RunConfig, folder: Path, compiled: bool) -> Turns:
         dropout = {key: run.model.dropout_at(site) for key, site in sites.items()}
         inputs |= {"shift_labels": batch["labels"]}
     model = kind.from_pretrained(folder, **dropout)
-    forward = torch.compile(model) if compiled else model
+    forward = torch.compile(model) if compiled and run.model.family != "llama" else model
+    if compiled and forward is model:  # whole, its 30 layers would take many minutes to compile
+        model.loss_function = torch.compile(model.loss_function)
+        for layer in model.model.layers:
+            layer.compile()
     optimizer = torch.optim.AdamW(
         model.parameters(), train.lr, weight_decay=train.weight_decay, fused=True
     )
@@ -184,8 +222,9 @@ def peer_turns(run: RunConfig, folder: Path, compiled: bool) -> Turns:
 
 
 def check_step(name: str, answer: Mapping[str, float], first: Mapping[str, float]) -> str | None:
+    tolerances = BF16_TOLERANCES if name == OURS_IN_BF16 else TOLERANCES
     for key, value in answer.items():
-        if not math.isclose(value, first[key], rel_tol=TOLERANCES[key]):
+        if not math.isclose(value, first[key], rel_tol=tolerances[key]):
             return f"its {key} is {value:.6g}, and the first contender's {first[key]:.6g}"
     return None
 
@@ -193,15 +232,19 @@ def check_step(name: str, answer: Mapping[str, float], first: Mapping[str, float
 def compare(case: Case, run: RunConfig, peers: Sequence[str], folder: Path, rounds: int) -> bool:
     """Returns whether all were right."""
     contenders = [Contender(OURS, partial(our_turns, run))]
-    for peer in peers:
-        turns = partial(peer_turns, run, folder, peer == "compiled")
-        environment = harness.OUR_ALLOCATOR if peer == "allocator" else {}
-        contenders.append(Contender(peer, turns, environment))
+    if case.bf16_goal and has_bf16_units():
+        in_bf16 = run.replace(train={"precision": "bf16"})
+        contenders.append(Contender(OURS_IN_BF16, partial(our_turns, in_bf16)))
+    for name in peers:
+        turns = partial(peer_turns, run, folder, PEERS[name].compiled)
+        environment = harness.OUR_ALLOCATOR if PEERS[name].allocator else {}
+        contenders.append(Contender(name, turns, environment))
     contenders.append(harness.ceiling(partial(measure_gemm_ceiling, harness.CPU, "fp32")))
     results = harness.race(contenders, rounds, check_step)
     all_right, ceiling = len(results) == len(contenders), results.pop("ceiling").median("rate")
 
     architecture, ours, rows = architecture_of(run.model), results[OURS], []
+    bf16 = results.pop(OURS_IN_BF16, None)
     for name, result in results.items():
         seconds = result.median("seconds")
         share = case.batch * architecture.flops_per_sample_causal / seconds / ceiling
@@ -209,7 +252,7 @@ def compare(case: Case, run: RunConfig, peers: Sequence[str], folder: Path, roun
         memory = judged(ours.peak_gb / result.peak_gb, most=case.memory_goals.get(name))
         rows.append(
             [
-                PEERS.get(name, name),
+                PEERS[name].title if name in PEERS else name,
                 result.spread("seconds", ".2f"),
                 f"{case.batch * architecture.tokens_per_sample / seconds:,.0f}",
                 judged(share, case.ceiling_goal if name == OURS else None, form=".0%"),
@@ -225,23 +268,27 @@ def compare(case: Case, run: RunConfig, peers: Sequence[str], folder: Path, roun
     )
     figures = ["Step, s", "Tokens/s", "Of the ceiling", "Peak, GB"]
     harness.print_table(["Trainer", *figures, "Our speed / its", "Our memory / its"], rows)
+    if bf16:
+        gain = judged(ours.median("seconds") / bf16.median("seconds"), case.bf16_goal)
+        print(f"Our speed in bf16 / that in fp32: {gain}\n")
+    elif case.bf16_goal and not has_bf16_units():
+        print("This CPU has no bf16 units, so the goal for bf16 is not measured.\n")
     return all_right
 
 
 def main() -> None:
     parser = harness.common_parser(__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--peers", nargs="*", choices=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=WITH_OUR_ALLOCATOR)
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
     harness.print_machine(options)
     all_right = True
-    for case in map(CASES.get, options.cases or CASES):
+    for case in map(CASES.get, options.cases or USUAL_CASES):
         run = run_of(case, options.small)
-        wanted = case.peers if options.peers is None else options.peers
-        heats = [[peer] for peer in wanted if peer in case.apart]
-        together = [peer for peer in wanted if peer not in case.apart]
+        heats = [[peer] for peer in options.peers if peer in case.apart]
+        together = [peer for peer in options.peers if peer not in case.apart]
         with tempfile.TemporaryDirectory() as folder:
             export_initial_weights(run, Path(folder))
             for peers in [together, *heats] if together or not heats else heats:

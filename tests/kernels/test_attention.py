@@ -13,7 +13,7 @@ from snakelm.kernels.mask import AttentionMask
 from snakelm.kernels.native.attention import attend
 from snakelm.kernels.tiled_attention import tiled_attention
 
-SHAPES = [(1, 8), (17, 5), (64, 64), (300, 24)]  # length and head size
+SHAPES = [(1, 8), (17, 5), (64, 64), (300, 24), (50, 40), (50, 48)]  # length and head size
 CPU = torch.device("cpu")
 
 

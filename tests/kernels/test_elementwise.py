@@ -10,9 +10,10 @@ from infer.tiny_model import CONFIG, LLAMA, RandomWeights
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from snakelm.kernels.elementwise import plain_rotate, plain_swiglu, rotate, swiglu
+from snakelm.kernels.elementwise import gelu_tanh, plain_rotate, plain_swiglu, rotate, swiglu
 from snakelm.kernels.matmul import Recompute, linear
 from snakelm.kernels.native import library
+from snakelm.kernels.native.rows import REPLACEMENTS
 from snakelm.parallel.compiling import compile_stage
 
 WIDTHS = (6, 18, 64, 576)
@@ -48,6 +49,26 @@ def test_swiglu_in_c_takes_any_gate(each_build):
     x = torch.stack([torch.ones_like(gates), gates], 1).view(1, -1).requires_grad_()
     results = (output_and_gradients(each, [x]) for each in (swiglu, plain_swiglu))
     torch.testing.assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", library.FLOATS)
+def test_gelu_in_c_gives_pytorchs_output_and_gradient(each_build, dtype):
+    x = torch.linspace(-12, 12, 70 * 1001).view(70, 1001)
+    x[0, :3] = torch.tensor([-6e4, 6e4, torch.nan])
+    x = x.to(dtype).requires_grad_()
+    wide, gradient = x.detach().double().requires_grad_(), x.detach().flip(0).cos()
+    ours, theirs = gelu_tanh(x), F.gelu(wide, approximate="tanh")
+    assert "GELU" in ours.grad_fn.name()
+    ours.backward(gradient), theirs.backward(gradient.double())
+    expected = theirs.to(dtype), wide.grad.to(dtype)
+    torch.testing.assert_close((ours, x.grad), expected, equal_nan=True)
+
+
+def test_bf16_is_rounded_as_pytorch_rounds_it(each_build):
+    a, b = torch.randn(2, 9, 1001, generator=torch.Generator().manual_seed(0)).bfloat16()
+    a[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    ours = REPLACEMENTS[torch.Tensor.add](a, b)
+    torch.testing.assert_close(ours, a + b, rtol=0, atol=0, equal_nan=True)
 
 
 def gated(x, weight, bias):

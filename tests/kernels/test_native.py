@@ -1,6 +1,7 @@
 """The kernels in C, against PyTorch."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -20,7 +21,9 @@ def random(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape) + seed))
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (7, 3, 70), (203, 801, 599), (2100, 40, 64)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 1, 1), (7, 3, 70), (203, 801, 599), (2100, 40, 64), (25, 1100, 1200)]
+)
 def test_matrices_in_any_layout_and_nothing_beside_the_result_is_touched(each_build, m, k, n):
     def layouts(matrix):
         return matrix, matrix.T.contiguous().T, matrix.repeat_interleave(2, 1)[:, ::2]
@@ -65,7 +68,54 @@ def test_each_stand_in_gives_what_its_original_does(each_build, dtype, width):
         torch.testing.assert_close(stand_in(*arguments, **options), expected)
 
 
-def test_a_tape_follows_its_inputs_through_views_and_changes_in_place():
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def layers(x, weight, count):
+    for _ in range(count):
+        x = F.rms_norm(x + gemm.multiply(x, weight, None, None), (x.size(1),), weight[0], 1e-6)
+    return x
+
+
+def test_no_result_depends_on_the_threads_or_on_being_replayed(threads):
+    x, weight, graph = random(300, 400), random(400, 400), CpuGraph()
+    threads(1)
+    replayed = graph.record(lambda: layers(x, weight, 3))
+    expected = replayed.clone(), gemm.multiply(x, weight, None, None)
+    for count in (2, 5, 1, 3):
+        threads(count)
+        for _ in range(3):
+            replayed.zero_()
+            graph.replay()
+            assert replayed.equal(expected[0])
+        assert gemm.multiply(x, weight, None, None).equal(expected[1])
+
+
+def test_python_threads_may_call_kernels_at_once():
+    inputs, weight = random(3, 200, 300), random(300, 300)
+    expected = [layers(x, weight, 5) for x in inputs]
+    with ThreadPoolExecutor(3) as pool:
+        assert all(map(torch.equal, pool.map(lambda x: layers(x, weight, 5), inputs), expected))
+
+
+def test_a_graphs_layers_share_their_memory_and_it_keeps_what_it_reads():
+    def recorded(count):
+        x, weight, graph = random(4, 32), random(32, 32), CpuGraph()
+        return graph, graph.record(lambda: layers(x, weight, count))
+
+    (short, _), (long, result) = recorded(2), recorded(9)
+    assert len(long._pool.blocks) == len(short._pool.blocks) and len(long._calls) == 1
+    expected, litter = result.clone(), [torch.zeros(32, 32) for _ in range(50)]
+    result.zero_()
+    long.replay()
+    assert result.equal(expected) and not any(map(torch.any, litter))
+
+
+def test_a_graph_follows_its_inputs_through_views_and_changes_in_place():
     x, weight, store = random(2, 32), gemv.pack(random(32, 32)), torch.zeros(3, 32)
 
     def step():

@@ -22,7 +22,7 @@ _UNKNOWN_BYTES_PER_FLOP = 0.005
 # A CPU is bound by its arithmetic in these. Seconds for an element, on one core.
 _CORE_SECONDS: dict[Kernel, Passes] = {
     "gelu": Passes(1e-9, 2e-9),
-    "gelu_tanh": Passes(3e-9, 3e-9),
+    "gelu_tanh": Passes(1e-9, 1e-9),
     "dropout": Passes(8e-9, 1e-9),
 }
 
