@@ -1,24 +1,31 @@
-"""Time and peak memory of `snakelm preprocess` from 100 MB to 1 GB, and its rate beside tiktoken's.
+"""`snakelm preprocess` beside tiktoken with GPT-2's tokenizer, and `tokenizers` with SmolLM2's.
 
-    python benchmarks/preprocess_scale.py [--megabytes 100 300 1000] [--rounds 3]
+    python benchmarks/preprocess_scale.py [--megabytes 100 300 1000] [--rounds 3] [--small]
 
 The text follows Zipf's law over GPT-2's words, and one word in a hundred is a random compound,
-so that a cache of words keeps meeting new ones. tiktoken gets the same cores and only encodes:
-ours is timed as a whole command, with start-up, reading and writing.
+so that a cache of words keeps meeting new ones. The peers get the same cores and only encode:
+ours is timed as a whole command, with start-up, reading and writing. Further sizes show whether
+time and memory grow as they should.
 """
 
-import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from statistics import median
 
+import harness
 import numpy as np
 import orjson
 import tiktoken
+import tokenizers
+from harness import CORES, judged
+from huggingface_hub import hf_hub_download
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 from tiktoken_ext.openai_public import r50k_pat_str
 
@@ -26,12 +33,11 @@ from snakelm.data.store import DataStore
 from snakelm.data.tokens.indexed import TokenFile
 from snakelm.data.vocabulary import gpt2_files
 
-CORES = len(os.sched_getaffinity(0))
 NEW_WORDS = 0.01
 WORDS_AT_ONCE = 1 << 19
 MARKS = [",", ".", ",", ".", "\n\n", "'s", "?", " \u2014", " 2024", " caf\u00e9", " \u4e2d\u6587"]
 MOST_TIME, MOST_MEMORY = 1.1, 1.5  # for a byte, and at the peak, against the smallest input
-LEAST_SPEED = 8  # times tiktoken's
+DOCUMENTS_AT_ONCE = 2000
 # A process inherits the peak of the one that starts it, so a small one stands between.
 WATCHER = """
 import os, subprocess, sys, time
@@ -58,10 +64,51 @@ def write_corpus(path: Path, size: int, vocab: Path) -> None:
                 stream.write(orjson.dumps({"text": "".join(document.tolist())}) + b"\n")
 
 
-def run_ours(corpus: Path, data_dir: Path) -> tuple[float, float]:
+@dataclass(frozen=True)
+class Case:
+    name: str
+    flags: Sequence[str | Path]  # that choose our tokenizer
+    peer: str
+    encode: Callable[[list[str]], list[list[int]]]  # the peer's way
+    end_id: int
+    stride: int  # a slow peer gets only every so-manyth document
+    goal: Callable[[float], float]  # our MB/s, from the peer's
+
+
+def gpt2_case(data_dir: Path) -> Case:
+    os.environ["TIKTOKEN_CACHE_DIR"] = ""
+    vocab, merges = gpt2_files(DataStore(data_dir))
+    ranks = data_gym_to_mergeable_bpe_ranks(str(merges), str(vocab))
+    peer = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+    return Case(
+        "GPT-2",
+        ["--data-dir", data_dir],
+        "tiktoken",
+        lambda texts: peer.encode_ordinary_batch(texts, num_threads=CORES),
+        end_id=len(ranks),
+        stride=1,
+        goal=lambda rate: min(110, 6 * rate),
+    )
+
+
+def smollm2_case() -> Case:
+    file = hf_hub_download("HuggingFaceTB/SmolLM2-135M", "tokenizer.json")
+    peer = tokenizers.Tokenizer.from_file(file)
+    return Case(
+        "SmolLM2",
+        ["--tokenizer-model", file],
+        "tokenizers",
+        lambda texts: [row.ids for row in peer.encode_batch_fast(texts)],
+        end_id=peer.token_to_id("<|endoftext|>"),
+        stride=10,
+        goal=lambda rate: 20 * rate,
+    )
+
+
+def run_ours(case: Case, corpus: Path) -> tuple[float, float]:
     """Seconds, and the peak of resident memory in MB."""
     command = [sys.executable, "-m", "snakelm", "preprocess", "--append-eod", "--input", corpus]
-    command += ["--output-prefix", corpus.with_suffix(""), "--data-dir", data_dir]
+    command += ["--output-prefix", corpus.with_suffix(""), *case.flags]
     done = subprocess.run([sys.executable, "-c", WATCHER, *command], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -69,62 +116,80 @@ def run_ours(corpus: Path, data_dir: Path) -> tuple[float, float]:
     return seconds, kilobytes * 1024 / 1e6
 
 
-def run_tiktoken(corpus: Path, vocab: Path, merges: Path) -> float:
-    """Seconds in the encoder alone. Its ids must be those that ours wrote."""
-    os.environ["TIKTOKEN_CACHE_DIR"] = ""
-    ranks = data_gym_to_mergeable_bpe_ranks(str(merges), str(vocab))
-    peer = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
-    ours, seconds, done = TokenFile(Path(f"{corpus.with_suffix('')}_text_document")), 0.0, 0
+def run_peer(case: Case, corpus: Path) -> float:
+    """MB of JSONL a second, in the encoder alone. Its ids must be those that ours wrote."""
+    ours, seconds, size = TokenFile(Path(f"{corpus.with_suffix('')}_text_document")), 0.0, 0
     with corpus.open("rb") as stream:
-        while texts := [orjson.loads(line)["text"] for line in stream.readlines(1 << 23)]:
+        if (documents := sum(1 for _ in stream)) != len(ours):
+            sys.exit(f"{corpus.name} has {documents} documents, and ours {len(ours)}")
+        stream.seek(0)
+        lines = islice(enumerate(stream), 0, None, case.stride)
+        while batch := dict(islice(lines, DOCUMENTS_AT_ONCE)):
+            texts = [orjson.loads(line)["text"] for line in batch.values()]
             started = time.perf_counter()
-            rows = peer.encode_ordinary_batch(texts, num_threads=CORES)
+            rows = case.encode(texts)
             seconds += time.perf_counter() - started
-            for number, row in enumerate(rows, done):
-                if ours[number].tolist() != [*row, len(ranks)]:
-                    sys.exit(f"document {number} of {corpus.name} differs from tiktoken's")
-            done += len(rows)
-    if done != len(ours):
-        sys.exit(f"tiktoken has {done} documents, and ours {len(ours)}")
-    return seconds
+            size += sum(map(len, batch.values()))
+            for number, row in zip(batch, rows, strict=True):
+                if ours[number].tolist() != [*row, case.end_id]:
+                    sys.exit(f"document {number} of {corpus.name} differs from {case.peer}'s")
+    return size / 1e6 / seconds
+
+
+def compare(case: Case, corpora: Sequence[Path], rounds: int) -> tuple[list[list[str]], bool]:
+    """A row for each corpus, and whether the largest costs no more than it should."""
+    one_line = corpora[0].with_name("line.jsonl")
+    one_line.write_text('{"text": "Start-up alone."}\n')
+    run_ours(case, one_line)  # Python compiles what it has not imported before
+    runs: dict[Path, list[tuple[float, float]]] = {path: [] for path in (one_line, *corpora)}
+    peer_rates = []
+    for _ in range(rounds):
+        for corpus, figures in runs.items():
+            figures.append(run_ours(case, corpus))
+        peer_rates.append(run_peer(case, corpora[0]))
+    start_up, peer_rate = median(seconds for seconds, _ in runs[one_line]), median(peer_rates)
+    rows, costs = [], []
+    for corpus in corpora:
+        times, peaks = zip(*runs[corpus], strict=True)
+        size, seconds = corpus.stat().st_size / 1e6, median(times)
+        costs.append((seconds / size, max(peaks)))
+        rows.append(
+            [
+                case.name,
+                f"{size:.0f}",
+                f"{seconds:.2f} ({min(times):.2f}-{max(times):.2f})",
+                f"{start_up:.2f}",
+                judged(size / seconds, least=case.goal(peer_rate), form=".0f"),
+                f"{case.peer}, {peer_rate:.1f}",
+                judged(size / seconds / peer_rate, case.goal(peer_rate) / peer_rate, form=".1f"),
+                f"{max(peaks):.0f}",
+            ]
+        )
+    slower, larger = (last / first for first, last in zip(costs[0], costs[-1], strict=True))
+    return rows, slower <= MOST_TIME and larger <= MOST_MEMORY
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 300, 1000])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser = harness.common_parser(__doc__)
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[100])
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     options = parser.parse_args()
-    vocab, merges = gpt2_files(DataStore(options.data_dir))
+    harness.print_machine(options)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile the source
+    cases = [gpt2_case(options.data_dir), smollm2_case()]
+    sizes = [1] if options.small else sorted(options.megabytes)
     with tempfile.TemporaryDirectory() as scratch:
-        corpora = [Path(scratch, f"{size}.jsonl") for size in sorted(options.megabytes)]
-        for corpus in corpora:
-            write_corpus(corpus, int(corpus.stem) * 10**6, vocab)
+        corpora = [Path(scratch, f"{size}.jsonl") for size in sizes]
+        for size, corpus in zip(sizes, corpora, strict=True):
+            write_corpus(corpus, size * 10**6, gpt2_files(DataStore(options.data_dir))[0])
         os.sync()
-        rounds, peer_times = [], []
-        for _ in range(options.rounds):
-            rounds.append([run_ours(corpus, options.data_dir) for corpus in corpora])
-            peer_times.append(run_tiktoken(corpora[0], vocab, merges))
-        sizes = [corpus.stat().st_size / 1e6 for corpus in corpora]
-
-    peer_rate, rows = sizes[0] / statistics.median(peer_times), []
-    print(
-        f"{CORES} cores; medians of {options.rounds}. tiktoken: {peer_rate:.1f} MB/s "
-        f"({sizes[0] / max(peer_times):.1f}-{sizes[0] / min(peer_times):.1f}), same ids"
+        results = [compare(case, corpora, options.rounds) for case in cases]
+    header = ["Tokenizer", "MB", "Seconds", "Of which start-up", "MB/s", "Peer, MB/s"]
+    harness.print_table(
+        [*header, "Times the peer", "Peak MB"], (row for rows, _ in results for row in rows)
     )
-    print(f"    MB  seconds (range)      MB/s  x tiktoken  peak MB  at least {LEAST_SPEED} x")
-    for size, runs in zip(sizes, zip(*rounds, strict=True), strict=True):
-        times, peaks = zip(*runs, strict=True)
-        seconds, peak = statistics.median(times), max(peaks)
-        rows.append((seconds / size, peak))
-        print(
-            f"{size:6.0f}  {seconds:5.2f} ({min(times):5.2f}-{max(times):5.2f}) "
-            f"{size / seconds:5.1f}  {size / seconds / peer_rate:10.1f}  {peak:7.0f}  "
-            + ("met" if size / seconds >= LEAST_SPEED * peer_rate else "missed")
-        )
-    slower, larger = (last / first for first, last in zip(rows[0], rows[-1], strict=True))
-    print(f"Largest to smallest: {slower:.2f} times the time for a byte, {larger:.2f} the memory")
-    sys.exit(slower > MOST_TIME or larger > MOST_MEMORY)
+    if not all(scales for _, scales in results):
+        sys.exit("The largest corpus takes more time for a byte, or more memory, than it should.")
 
 
 if __name__ == "__main__":

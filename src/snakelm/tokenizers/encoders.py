@@ -1,18 +1,22 @@
 """Encoding documents in bulk: gigatoken where it is known to be exact, `tokenizers` elsewhere.
 
-In a document, a special token written out is ordinary text, as in Megatron. The two
-encoders may split words differently beside letters that one of them is too old to know.
+In a document, a special token written out is ordinary text, as in Megatron. With a tokenizer of
+GPT-2's kind, the two may split words differently beside letters that one is too old to know.
 """
 
-from collections.abc import Mapping
-from itertools import chain, pairwise
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import cached_property
+from itertools import chain, compress, pairwise
+from typing import Any
 
 import numpy as np
 import orjson
 import tokenizers
 
 from snakelm.tokenizers.icetk import IceTokenizer
+from snakelm.tokenizers.marks import MarkedTokenizer
 from snakelm.tokenizers.pieces import PieceTokenizer
 from snakelm.tokenizers.tokenizer import AnyTokenizer, Tokenizer
 
@@ -21,13 +25,23 @@ _CACHE_LIFETIME = 1 << 28
 # Without spaces a word is a whole clause, which seldom repeats. Such scripts lie beyond ASCII.
 _WEIGHT_OF_FURTHER_BYTES = 8
 
+# It waits for a batch's ids and lengths, and also gives its texts' bytes as UTF-8.
+Pending = Callable[[], tuple[np.ndarray, np.ndarray, int]]
 
-class Encoder(Protocol):
+
+class Encoder(ABC):
     name: str
     batch_characters: int  # how much text to pass at once
 
+    @abstractmethod
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts, one after another, and how many each has."""
+
+    def begin(self, texts: list[str], background: Executor) -> Pending:
+        """Encode them in a `background` of one thread."""
+        future = background.submit(self.encode, texts)
+        size = sum(len(text.encode()) for text in texts)
+        return lambda: (*future.result(), size)
 
 
 def choose_encoder(tokenizer: AnyTokenizer) -> tuple[Encoder, str | None]:
@@ -42,7 +56,7 @@ def choose_encoder(tokenizer: AnyTokenizer) -> tuple[Encoder, str | None]:
         return ReferenceEncoder(tokenizer), str(reason)
 
 
-class ReferenceEncoder:
+class ReferenceEncoder(Encoder):
     name = "tokenizers"
     batch_characters = 1 << 20  # it takes about 100 bytes of memory for each
 
@@ -57,7 +71,7 @@ class ReferenceEncoder:
         return _flatten(rows)
 
 
-class PieceEncoder:
+class PieceEncoder(Encoder):
     name = "sentencepiece"
     batch_characters = 1 << 20
 
@@ -73,60 +87,70 @@ def _flatten(rows: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     return np.fromiter(chain.from_iterable(rows), np.uint32), lengths
 
 
-class FastEncoder:
-    """Raises ValueError for a tokenizer that is not of GPT-2's kind."""
+class FastEncoder(Encoder):
+    """Raises ValueError for a tokenizer that gigatoken cannot run."""
 
     name = "gigatoken"
-    batch_characters = 1 << 24
+    batch_characters = 1 << 23
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        description = describe_for_documents(tokenizer)
-        if difference := _difference_from_gpt2(description):
-            raise ValueError(f"this tokenizer has {difference}")
-        self._description = orjson.dumps(description | {"added_tokens": []})
+        self._tokenizer = tokenizer
+        self._marked = MarkedTokenizer(describe_for_documents(tokenizer))
         self._start_afresh()
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        with ThreadPoolExecutor(1) as background:
+            return self.begin(texts, background)()[:2]
+
+    def begin(self, texts: list[str], background: Executor) -> Pending:
+        """What needs the GIL stays in this thread, or gigatoken's threads would wait for it."""
+        encoded = [text.encode() for text in texts]
+        characters, size = sum(map(len, texts)), sum(map(len, encoded))
+        burden = characters + _WEIGHT_OF_FURTHER_BYTES * (size - characters)
+        future = background.submit(self._encode_joined, self._marked.join(texts, encoded), burden)
+
+        def finish() -> tuple[np.ndarray, np.ndarray, int]:
+            ids, lengths, falls_back = self._marked.split(future.result())
+            if falls_back.any():
+                ids, lengths = self._with_fallback(texts, ids, lengths, falls_back)
+            return ids, lengths, size
+
+        return finish
+
+    def _encode_joined(self, text: bytes, burden: int) -> np.ndarray:
+        import gigatoken
+
         if self._characters > _CACHE_LIFETIME:
             del self._backend  # so that two are never held at once
             self._start_afresh()
-        self._characters += _cache_burden(texts)
-        rows = self._backend.encode_batch(texts).layout
-        return np.asarray(rows.content.data), np.diff(rows.offsets.data)
+        self._characters += burden
+        # Its other ways to encode on several threads import awkward, which takes as long as 40 MB.
+        return self._backend.encode_batch_padded(gigatoken.BytesSource(text), pad_id=0)[0].ravel()
+
+    def _with_fallback(
+        self, texts: list[str], ids: np.ndarray, lengths: np.ndarray, chosen: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """With the ids of `tokenizers` for the chosen texts."""
+        again = list(compress(texts, chosen))
+        batches = np.cumsum(list(map(len, again))) // ReferenceEncoder.batch_characters
+        bounds = [0, *(np.flatnonzero(np.diff(batches)) + 1).tolist(), len(again)]
+        parts = [self._reference.encode(again[start:stop]) for start, stop in pairwise(bounds)]
+        kept = ids[~chosen.repeat(lengths)]
+        their_ids, lengths[chosen] = map(np.concatenate, zip(*parts, strict=True))
+        is_theirs = chosen.repeat(lengths)
+        ids = np.empty(len(is_theirs), ids.dtype)
+        ids[is_theirs], ids[~is_theirs] = their_ids, kept
+        return ids, lengths
+
+    @cached_property
+    def _reference(self) -> ReferenceEncoder:
+        return ReferenceEncoder(self._tokenizer)
 
     def _start_afresh(self) -> None:
         import gigatoken
 
-        self._backend = gigatoken.Tokenizer.from_json(self._description)
-        self._characters = 0.0
-
-
-def _cache_burden(texts: list[str]) -> float:
-    """In characters of English, judged by a few of the texts."""
-    sample = "".join(text[:4096] for text in texts[:: len(texts) // 64 + 1])
-    further_bytes = len(sample.encode()) / len(sample) - 1 if sample else 0.0
-    return sum(map(len, texts)) * (1 + _WEIGHT_OF_FURTHER_BYTES * further_bytes)
-
-
-def _difference_from_gpt2(description: dict[str, Any]) -> str | None:
-    model, splitter = description["model"], description["pre_tokenizer"] or {}
-    options = ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges")
-    if model["type"] != "BPE" or any(model.get(option) for option in options):
-        return "a model other than plain BPE"
-    if description["normalizer"]:
-        return "a normalizer"
-    if splitter.get("type") != "ByteLevel" or splitter["add_prefix_space"]:
-        return "its own way of splitting words"
-    if not splitter["use_regex"]:
-        return "no splitting into words"
-    if not all(token["special"] for token in description["added_tokens"]):
-        return "added tokens"
-    ids = model["vocab"]
-    if not all(byte in ids for byte in tokenizers.pre_tokenizers.ByteLevel.alphabet()):
-        return "no token for some bytes"
-    if any(a >= b for a, b in pairwise(ids[left + right] for left, right in model["merges"])):
-        return "ids that do not follow the order of its merges"
-    return None
+        self._backend = gigatoken.Tokenizer.from_json(self._marked.json)
+        self._characters = 0
 
 
 def describe_for_documents(tokenizer: Tokenizer) -> dict[str, Any]:

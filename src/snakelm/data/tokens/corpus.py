@@ -111,12 +111,12 @@ class Tokenising:
         ):
             place = shard.number - 1, shard.total
             texts = read_shard(self.files, self.key, *place, advance, self.reading, tally)
-            pending = background.submit(lambda: (np.empty(0, int), np.empty(0, int), 0))
+            pending = encoder.begin([], background)
             for batch in in_batches(texts, encoder.batch_characters // 2):
                 seen += len(batch)
-                previous, pending = pending, background.submit(_encoded, encoder, batch)
-                text_bytes += self._add(*previous.result(), writer)
-            text_bytes += self._add(*pending.result(), writer)
+                previous, pending = pending, encoder.begin(batch, background)
+                text_bytes += self._add(*previous(), writer)
+            text_bytes += self._add(*pending(), writer)
         return Tokenised(
             encoder=encoder.name,
             documents=writer.documents,
@@ -129,18 +129,13 @@ class Tokenising:
         )
 
     def _add(self, ids: np.ndarray, lengths: np.ndarray, size: int, writer: TokenWriter) -> int:
-        lengths = lengths[lengths > 0]
+        ids, lengths = ids.astype(writer.dtype), lengths[lengths > 0]
         for start in reversed(self.start_ids):
             ids, lengths = np.insert(ids, np.cumsum(lengths) - lengths, start), lengths + 1
         if self.append_end:
             ids, lengths = np.insert(ids, np.cumsum(lengths), self.tokenizer.end_id), lengths + 1
         writer.add(ids, lengths)
         return size
-
-
-def _encoded(encoder: Encoder, texts: list[str]) -> tuple[np.ndarray, np.ndarray, int]:
-    """With the texts' bytes. Those are counted afterwards, when Python has their UTF-8 at hand."""
-    return *encoder.encode(texts), sum(len(t) if t.isascii() else len(t.encode()) for t in texts)
 
 
 def _added_up(shards: Sequence[Tokenised]) -> Tokenised:

@@ -168,13 +168,13 @@ class TokenWriter:
         self.tokens = 0
         self._data, self._index, self._sums = data, index, sums
         self._code = _UINT16 if vocab_size < _UINT16_VOCAB_LIMIT else _INT32
-        self._dtype = np.dtype(_DTYPES[self._code])
+        self.dtype = np.dtype(_DTYPES[self._code])
         index.seek(_HEADER.size)
 
     def add(self, ids: np.ndarray, lengths: np.ndarray | None = None) -> None:
         """Append documents of these lengths, whose tokens follow one another, or else one."""
         lengths = np.array([len(ids)]) if lengths is None else lengths
-        self._write(np.ascontiguousarray(ids, self._dtype).data)
+        self._write(np.ascontiguousarray(ids, self.dtype).data)
         self._index.write(np.ascontiguousarray(lengths, "<i4").data)
         self.documents += len(lengths)
         self.tokens += len(ids)
@@ -182,7 +182,7 @@ class TokenWriter:
     def add_files(self, prefix: Path) -> None:
         """Append the documents of token files that were written for the same vocabulary."""
         other = TokenFile(prefix)
-        if other.tokens.dtype != self._dtype:
+        if other.tokens.dtype != self.dtype:
             raise UserError(f"{prefix}.idx was made for another vocabulary. {_REMEDY}")
         with token_paths(prefix)[0].open("rb") as data:  # what is mapped would stay in memory
             while piece := data.read(_COPIED_BYTES):
@@ -201,7 +201,7 @@ class TokenWriter:
         for first in range(0, count, _CHUNK):
             index.seek(_HEADER.size + 4 * first)
             lengths = np.frombuffer(index.read(4 * min(_CHUNK, count - first)), "<i4")
-            starts, size = _byte_starts(lengths, self._dtype, size)
+            starts, size = _byte_starts(lengths, self.dtype, size)
             index.seek(_HEADER.size + 4 * count + 8 * first)
             index.write(starts.astype("<i8").data)
         for first in range(0, count + 1, _CHUNK):
