@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from snakelm.config.paths import run_folder
 from snakelm.core import files
 from snakelm.core.errors import UserError
 from snakelm.data.store import DataStore
@@ -17,7 +18,7 @@ from snakelm.data.tokens.indexed import token_paths
 from snakelm.steps import pretrain
 from snakelm.steps.settings import record_settings, settings_of
 from snakelm.train.begun import Begun
-from snakelm.workflow.runs import Runs, run_file, run_folder
+from snakelm.workflow.runs import Runs, run_file
 
 TEXT = "\n".join(json.dumps({"text": f"Line {number} of a text."}) for number in range(40))
 STORE, FOLDER = DataStore(Path("data")), run_folder("mine")

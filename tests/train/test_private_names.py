@@ -109,7 +109,7 @@ def test_the_model_imports_without_the_names_that_are_read_at_import():
 import torch, torch._dynamo, torch.distributed.fsdp, torch.distributed.pipelining
 del torch._disable_dynamo, torch.distributed.distributed_c10d._set_pg_timeout
 vars(torch.distributed).pop("set_timeout", None)
-import snakelm.train.loop
+import snakelm.train.loop, snakelm.parallel.pipeline, snakelm.parallel.tensor
 from snakelm.config import ParallelConfig
 from snakelm.models.layers import Dropout
 from snakelm.parallel.mesh import open_mesh

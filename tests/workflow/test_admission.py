@@ -7,13 +7,13 @@ import yaml
 from helpers import snakelm
 from working_folder import show_accelerators
 
-from snakelm.config.paths import shipped_project
+from snakelm.config.paths import run_folder, shipped_project
 from snakelm.config.site import load_site
 from snakelm.core.errors import UserError
 from snakelm.data.store import DataStore
 from snakelm.plan.schema import Plan
 from snakelm.workflow.admission import Admission
-from snakelm.workflow.runs import Runs, run_file, run_folder
+from snakelm.workflow.runs import Runs, run_file
 
 NAME = "gpt2_345m"
 WHOLE = [("pretrain", NAME), ("convert", NAME), ("inference", NAME)]

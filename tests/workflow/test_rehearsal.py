@@ -10,7 +10,7 @@ from working_folder import Folder, show_accelerators
 
 from snakelm.checkpoint.sizing import architecture_of_run, find_run_file
 from snakelm.config import load_run
-from snakelm.config.paths import shipped_project
+from snakelm.config.paths import run_folder, shipped_project
 from snakelm.config.site import load_site
 from snakelm.config.twin import twin_of
 from snakelm.core.errors import UserError
@@ -21,7 +21,7 @@ from snakelm.plan.planner import plan_run
 from snakelm.steps.rehearsal import fit_here, shortfall
 from snakelm.steps.settings import record_start
 from snakelm.workflow.rehearsal import Rehearsals
-from snakelm.workflow.runs import Runs, run_file, run_folder
+from snakelm.workflow.runs import Runs, run_file
 
 RECIPES = ("gpt2", "gpt2_345m", "gpt2_13b", "t5_small", "glm_130b")
 FILE, TARGET = "config/runs/gpt2_13b.yaml", "results/gpt2_13b/metrics.json"

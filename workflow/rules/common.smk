@@ -8,11 +8,10 @@ from snakemake.settings.types import DeploymentMethod
 gc.freeze()
 atexit.register(gc.freeze)
 
-from snakelm.config.paths import RUN_NAME, TWIN, own_or_shipped
+from snakelm.config.paths import RESULTS, RUN_NAME, TWIN, own_or_shipped
 from snakelm.config.points import POINT_NAME
 from snakelm.data.tokens.shards import SHARD_NAME
 from snakelm.workflow.rules import COMPARISON, Rules
-from snakelm.workflow.runs import RESULTS
 from snakelm.workflow.runtime.worker import CONDA_VARIABLE
 
 shipped = Rules(workflow)

@@ -36,6 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+_COLLECTIONS_BETWEEN_FULL_ONES = 1000
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 app.command()(init.init)
@@ -73,6 +74,8 @@ def main() -> None:
     if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         os.environ["PYTHONUTF8"] = "1"
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    # Imports leave no garbage, and full collections among them cost a tenth of a start.
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_BETWEEN_FULL_ONES)
     atexit.register(gc.freeze)  # or Python spends a second on PyTorch's objects as it exits
     try:
         app(prog_name="snakelm")

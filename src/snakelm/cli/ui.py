@@ -4,11 +4,9 @@ from typing import Annotated
 
 import typer
 
-from snakelm.config.tracking import UI_PORT
-
 
 def ui(
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = UI_PORT,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 5000,
 ) -> None:
     """Serve the MLflow UI, on this machine, to whoever has the link that it prints."""
     from snakelm.config.project import load_project

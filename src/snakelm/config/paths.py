@@ -14,6 +14,7 @@ STEPS = (
     "report",
 )
 OWN_STEPS = STEPS[STEPS.index("pretrain") :]  # earlier ones may have run long ago, for another run
+RESULTS = Path("results")
 RUN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 TWIN = "rehearsal"  # the folder of a run's small twin, inside the run's own
 
@@ -134,3 +135,7 @@ class ResultsFolder:
 
     def reported_runs(self) -> list[RunFolder]:
         return [RunFolder(path.parent) for path in sorted(self.root.glob("*/metrics.json"))]
+
+
+def run_folder(name: str) -> RunFolder:
+    return RunFolder(RESULTS / name)

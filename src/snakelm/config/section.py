@@ -20,7 +20,10 @@ _MOST_MISTAKES = 20
 class Section(BaseModel):
     """A group of settings: no unknown keys, no conversion between types, no later changes."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    # A command uses few of the sections that it imports, so validators are built when needed.
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod

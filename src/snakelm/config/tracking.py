@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 UI_HOST = "127.0.0.1"
-UI_PORT = 5000
 UI_VIEW = "snakelm"  # the saved view whose columns compare runs
 _SQLITE = "sqlite:///"
 

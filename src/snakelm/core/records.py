@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import orjson
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from snakelm.core.errors import NewerFormat, UserError
 from snakelm.core.files import write_text
@@ -14,6 +14,8 @@ R = TypeVar("R", bound="Record")
 
 class Record(BaseModel):
     REMEDY: ClassVar[str] = "Run the step that writes it again."  # for a damaged one
+
+    model_config = ConfigDict(defer_build=True)  # a step uses few of those that it imports
 
     version: int = 1
 

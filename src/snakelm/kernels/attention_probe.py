@@ -73,7 +73,7 @@ def _is_right(call: _Call, inputs: list[Tensor], dropout: float) -> bool:
     # The output is linear in the values, so these sums agree if both passes drop the same weights.
     qkv, by_offset = (each.detach().requires_grad_() for each in inputs)
     output, value = call("fused", qkv, by_offset, dropout)
-    grad_qkv, grad_value = torch.autograd.grad(output, [qkv, value], output.detach())
+    grad_qkv, grad_value = torch.autograd.grad((output * output.detach()).sum(), [qkv, value])
     forwards, backwards = output.float().square().sum(), (grad_value.float() * value).sum()
     return bool(grad_qkv.isfinite().all() and (forwards - backwards).abs() <= bound * forwards)
 
@@ -82,9 +82,8 @@ def _output_and_gradients(call: _Call, kind: AttentionKind, inputs: list[Tensor]
     qkv, by_offset = leaves = [each.detach().requires_grad_() for each in inputs]
     output = call(kind, qkv, by_offset, 0.0)[0].transpose(1, 2).flatten(2)  # as heads are joined
     noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
-    grad_qkv, grad_bias = torch.autograd.grad(
-        output, leaves, noise.to(output), materialize_grads=True
-    )
+    loss = (output * noise.to(output)).sum()  # given a gradient, autograd would import SymPy
+    grad_qkv, grad_bias = torch.autograd.grad(loss, leaves, materialize_grads=True)
     return [each.detach().cpu().float() for each in (output, *grad_qkv.unbind(3), grad_bias)]
 
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import PipelineStage
 
 from snakelm.parallel.clock import StepClock
 
 
-def time_stage(stage: PipelineStage, clock: StepClock) -> None:
+def time_stage(stage: object, clock: StepClock) -> None:
     for work in ("forward_one_chunk", "backward_one_chunk"):
         clock.time_method(stage, work, "compute")
 

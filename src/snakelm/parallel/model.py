@@ -1,14 +1,15 @@
-"""One rank's part of a model in training: built on the meta device, sharded, then filled."""
+"""One rank's part of a model in training: built on the meta device, sharded, then filled.
 
-from collections.abc import Sequence
+FSDP2, DTensor and the pipeline take as long to import as PyTorch, so one rank in fp32 goes without.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from snakelm.config import ParallelConfig, RunConfig
@@ -19,11 +20,9 @@ from snakelm.models.layers import Stage
 from snakelm.models.sharding import share_of
 from snakelm.models.weights import WeightSource
 from snakelm.parallel.compiling import compile_stage
-from snakelm.parallel.hooks import time_fsdp
 from snakelm.parallel.mesh import Mesh
-from snakelm.parallel.runners import Accumulator, MicroBatch, Pipeline, Runner
+from snakelm.parallel.runners import Accumulator, MicroBatch, Runner
 from snakelm.parallel.stages import split_for_training
-from snakelm.parallel.tensor import apply_tensor_parallel
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def held_box(weight: Weight, layout: ParallelConfig, rank: int) -> Box:
 
 def _local(tensor: Tensor) -> Tensor:
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
 
 
 class ShardedModel:
@@ -71,19 +70,23 @@ class ShardedModel:
         self.architecture, self.mesh = architecture, mesh
         layout = mesh.layout
         layers = split_for_training(architecture, layout.stages)
+        # FSDP2 also keeps the master weights.
+        self._has_fsdp = layout.shards("tokens") > 1 or dtype != torch.float32
         self.stages: dict[int, Stage] = {}
         self.shards: list[Shard] = []
         for index in range(mesh.pipeline_rank, layout.stages, layout.pipeline):
             stage = architecture.build(layers[index], attention, head=index == layout.stages - 1)
-            apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence, mesh.clock)
+            if layout.tensor > 1:
+                from snakelm.parallel.tensor import apply_tensor_parallel
+
+                apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence, mesh.clock)
             if stage.is_last:
                 stage.output.z_loss = run.train.z_loss
             if compiled:
                 compile_stage(stage, layout.tensor > 1)
             if run.train.recompute:
                 _checkpoint_activations(stage)
-            # FSDP2 also keeps the master weights.
-            if layout.shards("tokens") > 1 or dtype != torch.float32:
+            if self._has_fsdp:
                 _apply_fsdp(stage, mesh, dtype)
             self.stages[index] = stage.to_empty(device=mesh.device)
             self.shards += [self._describe(layers[index], *n) for n in stage.named_parameters()]
@@ -115,7 +118,9 @@ class ShardedModel:
     def _make_runner(self, run: RunConfig, dtype: torch.dtype) -> Runner:
         layout, device = self.mesh.layout, self.mesh.device
         if layout.pipeline == 1:
-            return Accumulator(self.stages[0], layout)
+            return Accumulator(self.stages[0], layout, self._has_fsdp)
+        from snakelm.parallel.pipeline import Pipeline
+
         samples, length = run.micro_batch_size, run.model.seq_length
         tokens = torch.empty(samples, length, dtype=torch.int64, device=device)
         length = self.architecture.tokens_per_sample // layout.shards("sequence")
@@ -153,10 +158,8 @@ class ShardedModel:
         """This rank's share of the summed loss of all ranks' batches."""
         with self.mesh.clock.span("compute"):
             loss = self._own_share(self._runner.run(batches, 1.0))
-        for stage in self.stages.values():
-            for module in stage.modules():
-                if isinstance(module, FSDPModule):
-                    module.reshard()  # a gathered copy would miss later changes to the shards
+        if self._has_fsdp:
+            _reshard(self.stages.values())
         return loss
 
     def own_targets(self, batches: Sequence[MicroBatch]) -> Tensor | int:
@@ -205,6 +208,10 @@ def _checkpoint_activations(stage: Stage) -> None:
 
 
 def _apply_fsdp(stage: Stage, mesh: Mesh, dtype: torch.dtype) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    from snakelm.parallel.hooks import time_fsdp
+
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     layout, ranks = mesh.layout, mesh.dividing("tokens")
     shard = partial(fully_shard, mesh=ranks, mp_policy=policy)
@@ -215,3 +222,12 @@ def _apply_fsdp(stage: Stage, mesh: Mesh, dtype: torch.dtype) -> None:
     if ranks.size() > 1:
         for module in (*stage.blocks.values(), stage):
             time_fsdp(module, mesh.clock, gathers=layout.shards("optimizer_state") > 1)
+
+
+def _reshard(stages: Iterable[Stage]) -> None:
+    """A gathered copy would miss later changes to the shards."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in (module for stage in stages for module in stage.modules()):
+        if isinstance(module, FSDPModule):
+            module.reshard()

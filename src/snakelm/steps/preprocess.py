@@ -7,7 +7,7 @@ from typing import Any
 
 from snakelm.config import RunConfig, RunFolder
 from snakelm.core.events import log_step
-from snakelm.data.markers import part_files, remove_leftovers, sole_writer, total_bytes
+from snakelm.data.markers import CorpusFile, part_files, remove_leftovers, sole_writer, total_bytes
 from snakelm.data.readers.reading import Reading
 from snakelm.data.store import DataStore, check_local_inputs, held_out_prefix, with_held_out
 from snakelm.data.tokens.conversations import ChatTokenising
@@ -40,10 +40,8 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
             _make_token_files(part, store)
 
 
-def tokenising_of(run: RunConfig, store: DataStore) -> Tokenising:
-    """Without the files that are for validation alone."""
+def tokenising_of(run: RunConfig, store: DataStore, files: list[CorpusFile]) -> Tokenising:
     data, tokenizer = run.corpus, load_tokenizer(tokenizer_folder(run, store))
-    files, _ = part_files(corpus_files(run, store))
     kind: Any = partial(ChatTokenising, chat=data.chat) if data.chat else Tokenising
     start = tokenizer.template.before if run.prepends_start_token else ()
     return kind(
@@ -52,7 +50,8 @@ def tokenising_of(run: RunConfig, store: DataStore) -> Tokenising:
 
 
 def _make_token_files(run: RunConfig, store: DataStore) -> None:
-    prefix, task = store.token_prefix(run), tokenising_of(run, store)
+    training, held_out = part_files(corpus_files(run, store))
+    prefix, task = store.token_prefix(run), tokenising_of(run, store, training)
     with sole_writer(prefix):
         if _is_complete(run, store):
             return
@@ -63,7 +62,6 @@ def _make_token_files(run: RunConfig, store: DataStore) -> None:
         }
         with log_step(store.events(run)["preprocess"], params) as log:
             describe_fetched(run.corpus, store).write(Origin.beside(prefix))
-            training, held_out = part_files(corpus_files(run, store))
             if held_out:  # first, since the others stand for the whole entry
                 apart = _write(replace(task, files=held_out), run, held_out_prefix(prefix))
                 log.metrics[f"validation_{run.corpus.unit}"] = apart.documents

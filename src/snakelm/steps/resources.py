@@ -3,19 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from snakelm.checkpoint.sizing import architecture_of_run
 from snakelm.config import RunConfig
 from snakelm.core.errors import UserError
-from snakelm.models import Architecture, architecture_of
+
+if TYPE_CHECKING:
+    from snakelm.models import Architecture
 
 ALL_CORES = math.inf  # for a step that is timed, so that nothing runs beside it
 BASE_MEMORY_GB = 6  # Python, PyTorch and a device's runtime
 _ASSUMED_VOCABULARY = 65536  # until the tokenizer is there
 
 
-def expected_architecture(run: RunConfig) -> Architecture:
+def expected_architecture(run: RunConfig) -> "Architecture":
+    # Every step imports this file, and only a Slurm request needs the models and their formats.
+    from snakelm.checkpoint.sizing import architecture_of_run
+    from snakelm.models import architecture_of
+
     try:
         return architecture_of_run(run)
     except UserError:

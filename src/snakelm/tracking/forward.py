@@ -14,6 +14,8 @@ from snakelm.tracking.store import Store, configure_mlflow, root_cause
 from snakelm.tracking.tracked_run import TrackedRun, has_events, has_really_begun
 
 _POLL_SECONDS = 3.0
+# Opening the store takes a core for seconds. That should be over before training is timed.
+_FIRST_POLL_SECONDS = 0.25
 _RETRY_SECONDS = 30.0
 _FLUSH_SECONDS = 120.0
 _FLUSH_SECONDS_AFTER_FAILURE = 20.0
@@ -61,9 +63,11 @@ class Forwarder:
             )
 
     def _follow(self) -> None:
+        pause = _FIRST_POLL_SECONDS
         while not self._stopping.is_set():
             self._forward_or_warn(None)
-            self._stopping.wait(_RETRY_SECONDS if self._failing else _POLL_SECONDS)
+            self._stopping.wait(_RETRY_SECONDS if self._failing else pause)
+            pause = min(1.5 * pause, _POLL_SECONDS)
         self._forward_or_warn(0.0)
 
     def _forward_or_warn(self, killed_after_seconds: float | None) -> None:

@@ -37,6 +37,8 @@ from snakelm.train.schedule import warmup_notice
 from snakelm.train.starting import complete_model
 from snakelm.train.used_config import ranges_in, write_used_config
 
+_RANK_IMPORTS = ("snakelm.train.loop", "snakelm.parallel.pipeline", "snakelm.parallel.tensor")
+
 
 def train(
     run: RunConfig,
@@ -87,7 +89,7 @@ def train(
                     raise folder_in_use(folder)
                 finished = _is_finished(job)
         if not finished:
-            finished = run_on_ranks(partial(_work, job), run.parallel.ranks, ["snakelm.train.loop"])
+            finished = run_on_ranks(partial(_work, job), run.parallel.ranks, _RANK_IMPORTS)
         if finished and rank.index == 0 and not timing_only:
             _record_result(job, corpus, files)
         return finished

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from snakelm.config import RunConfig
+from snakelm.config.paths import run_folder
 from snakelm.config.site import SITE_FILE, SiteConfig
 from snakelm.core.console import say, warn
 from snakelm.core.errors import UserError
@@ -14,7 +15,7 @@ from snakelm.plan.schema import Plan
 from snakelm.plan.search import search
 from snakelm.plan.text import gib, gigabytes
 from snakelm.train.job import flat_settings, newest_manifest
-from snakelm.workflow.runs import Runs, run_file, run_folder
+from snakelm.workflow.runs import Runs, run_file
 from snakelm.workflow.space import find_shortages
 
 _OVERRIDE = "To try it anyway, add --config ignore_plan=true."

@@ -1,4 +1,7 @@
-"""One attempt at a step, in the site's runtime: here, or on all tasks of a Slurm job."""
+"""One attempt at a step, in the site's runtime: here, or on all tasks of a Slurm job.
+
+The step waits for this process to start, so it imports the rest later, or only where needed.
+"""
 
 import math
 import os
@@ -6,12 +9,15 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.config import load_run
+from snakelm.config.paths import RESULTS, run_folder
 from snakelm.config.points import PointFolder
 from snakelm.config.site import load_site
 from snakelm.core.console import MARKING_VARIABLE, TERMINAL_VARIABLE
@@ -20,17 +26,14 @@ from snakelm.core.files import write_text
 from snakelm.core.ranks import DEVICE_VARIABLE, host_name
 from snakelm.core.redaction import Redactor
 from snakelm.core.stop import DEADLINE_VARIABLE
-from snakelm.data.store import local_inputs
-from snakelm.steps.registry import find_step
-from snakelm.steps.settings import record_settings, settings_of
 from snakelm.workflow.logged import StepOutput, pass_on_signals
 from snakelm.workflow.messages import CONSOLE_VARIABLE, Messages
-from snakelm.workflow.runs import RESULTS, run_folder
 from snakelm.workflow.runtime import Runtime
 from snakelm.workflow.runtime.shell import Command
 from snakelm.workflow.slurm.allocation import Allocation, resubmit_note
-from snakelm.workflow.slurm.request import class_name_for
-from snakelm.workflow.sweeps import begin_afresh, kills_for_memory, record_lack_of_memory
+
+if TYPE_CHECKING:
+    from snakelm.steps.registry import Step
 
 _LAST_CALL_SECONDS = 5  # before the time limit, after which a job cannot requeue itself
 _REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
@@ -39,7 +42,7 @@ _REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
 class Attempt:
     def __init__(self, step: str, name: str, entry: str = "", shard: str = "") -> None:
         """`name` is a run's, RUN/rehearsal or RUN/sweep/POINT. `entry` is a key of the store."""
-        self.step, self.name, self._described = step, name, find_step(step)
+        self.step, self.name = step, name
         self.folder, self.site = run_folder(name), load_site()
         data = str(self.site.data_folder)
         self.arguments = ["step", step, str(self.folder.requested), f"--data-dir={data}"]
@@ -60,25 +63,54 @@ class Attempt:
         return status
 
     def _run(self, output: StepOutput, place: str, log: Path) -> int:
-        settings = settings_of(self.folder, self.step, load_run(self.folder.requested))
-        point = PointFolder(self.folder.root) if self.step == "sweep_point" else None
-        if point:
-            begin_afresh(point)
-        kills_before = kills_for_memory()
         try:
-            status = self._in_job(output) if place == "job" else self._here(output, place)
+            if self.step == "sweep_point":
+                status = self._measure_point(output, place, log)
+            else:
+                status = self._start(output, place)
         except UserError as error:
             output.say(f"error: {error}", "detail")  # the console finds the cause in the log
             return 1
-        if status and point:
+        if status == 0:
+            self._record_settings()
+        return status if status >= 0 else 128 - status
+
+    @cached_property
+    def _described(self) -> "Step":
+        from snakelm.steps.registry import find_step
+
+        return find_step(self.step)
+
+    @cached_property
+    def _record_settings(self) -> Callable[[], None]:
+        """As they are when this is first read, since a file that they name may change later."""
+        if not self._described.settings:
+            return lambda: None
+        from snakelm.steps.settings import record_settings, settings_of
+
+        settings = settings_of(self.folder, self.step, load_run(self.folder.requested))
+        return partial(record_settings, self.folder, self.step, settings)
+
+    def _read_settings(self) -> None:
+        """While the step starts. It has all the same to import before it reads a file."""
+        with suppress(UserError, OSError):  # the step will say so
+            _ = self._record_settings
+
+    def _measure_point(self, output: StepOutput, place: str, log: Path) -> int:
+        from snakelm.workflow.sweeps import begin_afresh, kills_for_memory, record_lack_of_memory
+
+        begin_afresh(point := PointFolder(self.folder.root))
+        kills_before = kills_for_memory()
+        if status := self._start(output, place):
             output.drain()
             if record_lack_of_memory(point, log, kills_for_memory() > kills_before):
                 words = "It ran out of memory. Its row will say so, and the sweep goes on."
                 output.say(words, "result")
                 return 0
-        if status == 0:
-            record_settings(self.folder, self.step, settings)
-        return status if status >= 0 else 128 - status
+        return status
+
+    def _start(self, output: StepOutput, place: str) -> int:
+        return self._in_job(output) if place == "job" else self._here(output, place)
 
     def _here(self, output: StepOutput, place: str) -> int:
         self._announce(output, host_name())
@@ -88,9 +120,12 @@ class Attempt:
         variables = self.site.variables() | command.carrier()
         process = output.start(command.arguments, variables | (_marking() if is_on_host else {}))
         pass_on_signals(process, {number: number for number in (signal.SIGTERM, signal.SIGUSR1)})
+        self._read_settings()
         return process.wait()
 
     def _in_job(self, output: StepOutput) -> int:
+        from snakelm.workflow.slurm.request import class_name_for
+
         job, site = Allocation.current(), self.site
         kind = site.nodes[class_name_for(self._described, self.name.partition("/")[0], site)]
         self._announce(output, job)
@@ -111,6 +146,7 @@ class Attempt:
         )
         # srun answers SIGTERM by killing its tasks.
         pass_on_signals(process, dict.fromkeys((signal.SIGTERM, signal.SIGUSR1), signal.SIGUSR1))
+        self._read_settings()
         if not is_training:
             return process.wait()
         try:
@@ -140,6 +176,8 @@ class Attempt:
             time.sleep(0.1)
 
     def _saved_step(self) -> int:
+        from snakelm.checkpoint.manifest import list_checkpoints
+
         return max(list_checkpoints(self.folder.checkpoints), default=0)
 
     def _announce(self, output: StepOutput, where: object) -> None:
@@ -147,15 +185,18 @@ class Attempt:
         output.say(f"--- {when} {self.step} of {self.name}: {where}", "detail")
 
     def _in_runtime(self, variables: dict[str, str]) -> Command:
+        """Only a container needs to be told of devices and paths."""
+        self.site.data_folder.mkdir(parents=True, exist_ok=True)
         return Runtime(self.site).command(
             self.arguments,
-            devices=self._described.has_devices,
-            visible=list(self._visible()),
+            devices=bool(self.site.runtime.engine) and self._described.has_devices,
+            visible=self._visible(),
             variables=variables | _marking(),
         )
 
     def _visible(self) -> Iterator[Path]:
-        self.site.data_folder.mkdir(parents=True, exist_ok=True)
+        from snakelm.data.store import local_inputs
+
         yield from (Path.cwd(), RESULTS, self.folder.root, self.site.data_folder)
         yield from local_inputs(load_run(self.folder.requested))
 

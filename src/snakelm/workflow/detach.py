@@ -6,9 +6,10 @@ import sys
 import time
 from collections.abc import Sequence
 
+from snakelm.config.paths import RESULTS
 from snakelm.config.site import load_site
 from snakelm.workflow.presence import has_started
-from snakelm.workflow.runs import RESULTS, link_results
+from snakelm.workflow.runs import link_results
 
 LOG = RESULTS / "workflow.log"
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snakelm.config import load_run
+from snakelm.config.paths import run_folder
 from snakelm.config.project import load_project
 from snakelm.config.site import freeze_site, load_site
 from snakelm.config.twin import has_measured_result
@@ -22,7 +23,7 @@ from snakelm.workflow.folder import warn_of_outdated_copies
 from snakelm.workflow.presence import Presence
 from snakelm.workflow.refusals import check_executor_plugin, check_no_braces, name_who_holds_locks
 from snakelm.workflow.rehearsal import Rehearsals
-from snakelm.workflow.runs import Runs, link_results, run_file, run_folder
+from snakelm.workflow.runs import Runs, link_results, run_file
 from snakelm.workflow.runtime import Runtime
 from snakelm.workflow.slurm.adoption import follow_jobs
 from snakelm.workflow.slurm.commands import LiveJob, list_nodes, live_jobs

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from snakelm.config import RunFolder
+from snakelm.config.paths import run_folder
 from snakelm.config.points import sweep_points
 from snakelm.config.site import SiteConfig
 from snakelm.config.twin import has_measured_result, holds_rehearsal
@@ -17,7 +18,7 @@ from snakelm.report.summary import summarise
 from snakelm.steps.registry import find_step
 from snakelm.steps.rehearsal import real_command, rehearsal_settings, shortfall
 from snakelm.steps.settings import record_start, recorded_settings
-from snakelm.workflow.runs import Runs, run_file, run_folder
+from snakelm.workflow.runs import Runs, run_file
 from snakelm.workflow.status import has_begun_for_real, status_of, submitted_jobs
 
 # `elsewhere`: it cannot run on this machine, and the real run is too far along to be rehearsed.

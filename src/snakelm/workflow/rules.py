@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from snakelm.config.paths import ResultsFolder, shipped_project
+from snakelm.config.paths import RESULTS, ResultsFolder, run_folder, shipped_project
 from snakelm.core.errors import UserError
 from snakelm.core.redaction import Redactor
 from snakelm.report.comparison import is_current
@@ -17,7 +17,6 @@ from snakelm.workflow.messages import CONSOLE_VARIABLE
 from snakelm.workflow.project import Project
 from snakelm.workflow.quiet import Quiet
 from snakelm.workflow.refusals import checked
-from snakelm.workflow.runs import RESULTS, run_folder
 from snakelm.workflow.slurm.request import RESOURCES
 from snakelm.workflow.stale import StaleMarker
 

@@ -12,7 +12,7 @@ from snakelm.checkpoint.sizing import architecture_of_run, known_context
 from snakelm.checkpoint.trained import Trained
 from snakelm.config import RunConfig, RunFolder, load_run
 from snakelm.config.load import keep_secrets
-from snakelm.config.paths import RUN_NAME
+from snakelm.config.paths import RESULTS, RUN_NAME, run_folder
 from snakelm.config.points import sweep_points
 from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
@@ -49,7 +49,6 @@ from snakelm.train.schedule import warmup_notice
 from snakelm.train.starting import complete_model
 
 RUN_FILES = Path("config/runs")
-RESULTS = Path("results")
 
 
 class Runs:
@@ -270,7 +269,3 @@ def link_results(site: SiteConfig) -> None:
 
 def run_file(name: str) -> Path:
     return RUN_FILES / f"{name}.yaml"
-
-
-def run_folder(name: str) -> RunFolder:
-    return RunFolder(RESULTS / name)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from snakelm.checkpoint.sizing import architecture_of_run
 from snakelm.config import RunConfig
+from snakelm.config.paths import RESULTS, run_folder
 from snakelm.config.site import SITE_FILE, SiteConfig
 from snakelm.core.errors import UserError
 from snakelm.data.store import DataStore
 from snakelm.plan.disk import bytes_in, disk_use
 from snakelm.plan.text import gigabytes
 from snakelm.train.begun import store_of
-from snakelm.workflow.runs import RESULTS, run_folder
 
 _Due = tuple[RunConfig, Collection[str]]  # a run, and its steps that are yet to start
 

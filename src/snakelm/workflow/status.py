@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.config import RunConfig, RunFolder, load_run
-from snakelm.config.paths import STEPS
+from snakelm.config.paths import STEPS, run_folder
 from snakelm.config.points import point_folders, sweep_table
 from snakelm.config.twin import has_measured_result
 from snakelm.core.events import Event, read_events
@@ -16,7 +16,7 @@ from snakelm.report.results import has_current_report
 from snakelm.steps.registry import steps_with_rules
 from snakelm.steps.settings import last_start
 from snakelm.workflow.causes import last_lines
-from snakelm.workflow.runs import begun_runs, run_folder
+from snakelm.workflow.runs import begun_runs
 from snakelm.workflow.slurm.commands import LiveJob, has_slurm, job_label, listed_jobs
 from snakelm.workflow.slurm.failures import failures_since
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from snakelm.config import RunFolder, load_run
+from snakelm.config.paths import run_folder
 from snakelm.config.points import Point, PointFolder, sweep_points, sweep_table
 from snakelm.config.project import ClusterConfig
 from snakelm.config.section import suggest
@@ -22,7 +23,7 @@ from snakelm.report.sweep import (
     point_settings,
 )
 from snakelm.steps.settings import write_request
-from snakelm.workflow.runs import Runs, run_file, run_folder
+from snakelm.workflow.runs import Runs, run_file
 from snakelm.workflow.slurm.commands import list_nodes
 from snakelm.workflow.slurm.preflight import check_request
 from snakelm.workflow.slurm.request import Request, request_for

@@ -22,7 +22,11 @@ def local_files(source: str, follow_links: bool = True) -> list[Path]:
 
     Without `follow_links`, links to folders within a folder are passed over.
     """
-    files = {path for path in _entries(source, follow_links) if path.is_file()}
+    return _files_among(_entries(source, follow_links), follow_links)
+
+
+def _files_among(entries: Iterable[Path], follow_links: bool = True) -> list[Path]:
+    files = {path for path in entries if path.is_file()}
     if follow_links:
         real = cache(os.path.realpath)
         most_direct_last = sorted(
@@ -39,7 +43,8 @@ def require_local_files(source: str, key: str) -> list[Path]:
     around = (
         Path(source).expanduser().resolve().parents if Path(source).expanduser().is_dir() else ()
     )
-    for path in (*_entries(source), *_steps_of_glob(source)):
+    entries = list(_entries(source))
+    for path in (*entries, *_steps_of_glob(source)):
         if path.is_symlink() and not os.path.exists(path):  # noqa: PTH110 (Path's may raise)
             raise MissingInput(
                 f"{key}: {path} is a link to {path.readlink()}, which is not there. Restore or "
@@ -51,7 +56,7 @@ def require_local_files(source: str, key: str) -> list[Path]:
             raise UserError(
                 f"{key}: you may not read the folder {path}. Ask for access, or move it."
             )
-    if files := local_files(source):
+    if files := _files_among(entries):
         return files
     raise MissingInput(
         f"{key}: no file matches {source}. Check the path{relative_to_hint(source)}."

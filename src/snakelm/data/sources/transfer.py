@@ -6,13 +6,14 @@ import zlib
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-
-import requests
-import urllib3
+from typing import TYPE_CHECKING
 
 from snakelm.core.bars import byte_progress
 from snakelm.core.console import warn
 from snakelm.core.files import flush_to_disk, sha256_of
+
+if TYPE_CHECKING:
+    from requests import Response
 
 _ATTEMPTS = 5  # in a row that get no further
 _LONGEST_PAUSE_SECONDS = 60
@@ -102,6 +103,10 @@ class _Transfer:
         return self.part.stat().st_size if self.part.exists() else 0
 
     def _attempt(self) -> None:
+        # These are slow to import, and most commands find their files at hand.
+        import requests
+        import urllib3
+
         version = self._version_file.read_text("utf-8") if self._version_file.exists() else ""
         # With neither a version nor a checksum, nothing would show that two files were spliced.
         start = self._size() if version or self._has_checksum else 0
@@ -127,7 +132,7 @@ class _Transfer:
         except requests.RequestException as error:
             raise Unreachable(type(error).__name__) from None
 
-    def _receive(self, response: requests.Response, start: int, version: str) -> None:
+    def _receive(self, response: "Response", start: int, version: str) -> None:
         status, total = response.status_code, _number(response, "Content-Length")
         first_bytes = b""
         if status in PASSING_STATUSES:
@@ -157,7 +162,7 @@ class _Transfer:
             raise _Interrupted("the connection broke")
 
 
-def _media_type(response: requests.Response) -> str:
+def _media_type(response: "Response") -> str:
     return response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
 
 
@@ -170,12 +175,12 @@ def _is_markup(start: bytes, content_encoding: str | None) -> bool:
     return bool(_PAGE_START.match(start.decode(encoding, "replace")))
 
 
-def _version(response: requests.Response) -> str:
+def _version(response: "Response") -> str:
     """What If-Range can name this version of the file by. A weak ETag does not qualify."""
     etag = response.headers.get("ETag", "W/")
     return response.headers.get("Last-Modified", "") if etag.startswith("W/") else etag
 
 
-def _number(response: requests.Response, header: str) -> int | None:
+def _number(response: "Response", header: str) -> int | None:
     value = response.headers.get(header, "")
     return int(value) if value.isdecimal() else None

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
@@ -41,9 +41,10 @@ def measure_gemm_ceiling(device: torch.device, precision: Precision, patience: f
             methods = [method for method in methods if not (method.widens or method.native)]
         elif device.type == "cpu" and is_amd():  # training has a kernel of its own there
             methods.append(Method(torch.Tensor.contiguous, linear))
-        trials = [trial for method in methods for trial in _survey(method, device, dtype, patience)]
+        operands = cache(partial(_square_operands, device, dtype))
+        trials = [each for way in methods for each in _survey(way, operands, device, patience)]
         _, size, method = max(trials, key=lambda trial: trial[0])
-        gemm = _square_gemm(method, size, device, dtype)
+        gemm = _square_gemm(method, operands(size))
         return 2 * size**3 / _sustained_seconds(gemm, device, patience)
 
 
@@ -67,23 +68,23 @@ def ceiling_threads(device: torch.device) -> int | None:
 
 
 def _survey(
-    method: Method, device: torch.device, dtype: torch.dtype, patience: float
+    method: Method, operands: Callable[[int], torch.Tensor], device: torch.device, patience: float
 ) -> Iterator[tuple[float, int, Method]]:
     """FLOP/s at growing sizes. Time sets the last: emulated 16-bit can be 100 times slower."""
     for size in _SIZES:
-        seconds = seconds_per_call(
-            _square_gemm(method, size, device, dtype), device, _SURVEY_SECONDS
-        )
+        seconds = seconds_per_call(_square_gemm(method, operands(size)), device, _SURVEY_SECONDS)
         yield 2 * size**3 / seconds, size, method
         if 8 * seconds > patience * _LONGEST_GEMM_SECONDS:
             return
 
 
-def _square_gemm(
-    method: Method, size: int, device: torch.device, dtype: torch.dtype
-) -> Callable[[], object]:
-    # Random values: zeros draw less power, and would let an accelerator clock higher.
-    x, weight = torch.randn(2, size, size, device=device).to(dtype)
+def _square_operands(device: torch.device, dtype: torch.dtype, size: int) -> torch.Tensor:
+    """Random values: zeros draw less power, and would let an accelerator clock higher."""
+    return torch.randn(2, size, size, device=device).to(dtype)
+
+
+def _square_gemm(method: Method, operands: torch.Tensor) -> Callable[[], object]:
+    x, weight = operands
     gemm = partial(method.multiply, x, method.prepare(weight), None)
     gemm()  # the first call chooses or generates a kernel
     return gemm
