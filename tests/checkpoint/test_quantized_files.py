@@ -3,12 +3,12 @@
 import pytest
 import torch
 from checkpoint.foreign import assert_refused, assert_same, weights_in
-from infer.tiny_model import RandomWeights
+from infer.tiny_model import GLM, RandomWeights
 from sat_files import native_weights, quantized_shard, random_glm, shard_of, write_sat
 
 from snakelm.checkpoint.convert import convert
 from snakelm.checkpoint.detect import find_model
-from snakelm.kernels.quantized import default_groups, quantize
+from snakelm.infer.quantizing import prepared_for, quantized_part
 
 HEADS = {"heads": 8}
 both_widths = pytest.mark.parametrize("bits", [8, 4])
@@ -79,15 +79,15 @@ def test_merging_scales_must_be_asked_for(tmp_path):
 
 @both_widths
 def test_native_files_hold_what_quantising_in_memory_gives(tmp_path, bits):
-    ours = RandomWeights()
-    convert(ours.save(tmp_path / "plain"), tmp_path / "small", "native", quantize=f"int{bits}")
-    stored = find_model(tmp_path / "small").open()
+    ours, kind = RandomWeights(GLM), f"int{bits}"
+    convert(ours.save(tmp_path / "plain"), tmp_path / "small", "native", quantize=kind)
+    stored, loaded = find_model(tmp_path / "small").open(), prepared_for(ours, kind)
     for name, weight in ours.architecture.weights.items():
         if name.startswith("blocks.") and len(weight.shape) == 2:
-            expected = quantize(ours.tensors[name], bits, default_groups(weight.shape[1], bits))
+            expected = quantized_part(loaded, name, weight.whole, kind, torch.device("cpu"))
             assert_same(vars(stored.read_quantized(name, weight.whole)), vars(expected))
         else:
-            assert torch.equal(stored.read(name, weight.whole), ours.tensors[name])
+            assert torch.equal(stored.read(name, weight.whole), loaded.read(name, weight.whole))
 
 
 def test_int4_needs_pairs_of_columns(tmp_path):

@@ -10,8 +10,9 @@ from snakelm.infer.decoding import Decoder
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
-from snakelm.infer.quantizing import Equalized, prepared_for, quantized_output, quantized_part
+from snakelm.infer.quantizing import prepared_for, quantized_output, quantized_part
 from snakelm.kernels.quantized import BITS
+from snakelm.models.equalized import Equalized
 
 CPU, IDS = torch.device("cpu"), torch.arange(20).view(2, 10)
 

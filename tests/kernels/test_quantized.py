@@ -12,7 +12,7 @@ from snakelm.config import InferenceConfig
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.generate import generate
 from snakelm.infer.loading import load_model
-from snakelm.infer.quantizing import Equalized, quantized_part
+from snakelm.infer.quantizing import quantized_part
 from snakelm.kernels.linear import METHODS, available_methods
 from snakelm.kernels.quantized import (
     BITS,
@@ -23,6 +23,7 @@ from snakelm.kernels.quantized import (
     quantize_like_sat,
     unpack_int4,
 )
+from snakelm.models.equalized import Equalized
 
 CPU = torch.device("cpu")
 QUANTIZED_METHODS = [

@@ -29,6 +29,7 @@ from snakelm.core.console import say, warn
 from snakelm.core.errors import UserError
 from snakelm.kernels.quantized import BITS
 from snakelm.models import family_of
+from snakelm.models.equalized import Equalized
 from snakelm.models.weights import StoredModel
 from snakelm.tokenizers.tokenizer import open_tokenizer
 
@@ -202,7 +203,9 @@ def _export_of(
                 f"the weights are kept exact, in fp32, but {writer.title} itself loads only "
                 f"{writer.dtype}. For that, add --dtype {writer.dtype}."
             )
-    return Export(source, _DTYPES[dtype] if dtype else None, quantization, bool(quantize))
+    is_equalized = writer.equalizes and quantization != kept
+    weights = Equalized(source) if is_equalized else source
+    return Export(weights, _DTYPES[dtype] if dtype else None, quantization, bool(quantize))
 
 
 def _fingerprint(source: Path, export: Export, files: Sequence[Container]) -> str:

@@ -24,6 +24,7 @@ from snakelm.kernels.quantized import (
     quantize_like_sat,
 )
 from snakelm.models import Box
+from snakelm.models.equalized import importance_of
 from snakelm.models.sharding import overlap
 from snakelm.models.weights import WeightSource
 
@@ -115,7 +116,9 @@ class Export:
     def _quantized(self, name: str, box: Box, groups: int | None) -> Quantized:
         assert self.quantization
         weight, bits = self._read(name, box), BITS[self.quantization]
-        return quantize(weight, bits, groups) if groups else quantize_like_sat(weight, bits)
+        if groups is None:
+            return quantize_like_sat(weight, bits)
+        return quantize(weight, bits, groups, importance_of(self.source, name, box[1], bits))
 
     def _stored_scales(self, name: str, box: Box) -> Tensor | None:
         if isinstance(self.source, Checkpoint) and self.source.quantization == self.quantization:

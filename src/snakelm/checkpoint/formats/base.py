@@ -93,6 +93,7 @@ class Writer(ABC):
     title: ClassVar[str]
     families: ClassVar[Collection[str] | None] = None  # that it can hold; None for all
     abilities: ClassVar[Collection[str]] = ()  # of tensor_parallel, pipeline_parallel, quantized
+    equalizes: ClassVar[bool] = False  # before it quantises, as loading does
     dtype: ClassVar[str | None] = None  # if its program loads only one
     successor: ClassVar[str | None] = None  # the format that takes the families that it cannot hold
     keeps_integers: ClassVar[bool] = True  # of a quantised source, if it has a quantised form

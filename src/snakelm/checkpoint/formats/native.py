@@ -37,6 +37,7 @@ class NativeWriter(Writer):
 
     title = "the native format"
     abilities = ("tensor_parallel", "pipeline_parallel", "quantized")
+    equalizes = True
 
     def files(self) -> Sequence[Container]:
         shards = [

@@ -7,9 +7,9 @@
 
 enum {
     FLOAT_ROWS = 12 / VECTORS,  // of a strip, as the registers allow
-    INTEGER_ROWS = 10 / VECTORS,
+    INTEGER_ROWS = 8 / VECTORS,
     BLOCK = 192,  // rows that stay in the cache while the weight passes
-    AHEAD = 512,  // bytes of each stream that are prefetched
+    AHEAD = 384,  // bytes of each stream that are prefetched
 };
 
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
