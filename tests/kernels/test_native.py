@@ -22,7 +22,7 @@ def random(*shape, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("m", "k", "n"), [(1, 1, 1), (7, 3, 70), (203, 801, 599), (2100, 40, 64), (25, 1100, 1200)]
+    ("m", "k", "n"), [(1, 1, 1), (7, 3, 70), (203, 801, 599), (2100, 40, 64), (385, 1100, 1200)]
 )
 def test_matrices_in_any_layout_and_nothing_beside_the_result_is_touched(each_build, m, k, n):
     def layouts(matrix):
@@ -82,7 +82,7 @@ def layers(x, weight, count):
 
 
 def test_no_result_depends_on_the_threads_or_on_being_replayed(threads):
-    x, weight, graph = random(300, 400), random(400, 400), CpuGraph()
+    x, weight, graph = random(400, 400, seed=1), random(400, 400), CpuGraph()
     threads(1)
     replayed = graph.record(lambda: layers(x, weight, 3))
     expected = replayed.clone(), gemm.multiply(x, weight, None, None)

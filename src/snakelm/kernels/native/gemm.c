@@ -15,6 +15,7 @@ enum {
     SLAB = 1 << 20,        // numbers
     SLAB_COLUMNS = 1024,   // at least, since the left matrix is read again for each slab across
     PART_COLUMNS = 192,    // of the smallest part of a slab that is worth a task
+    FEW_ROWS = 256,        // would not repay sharing a slab, so each task copies its own
     TASKS = 16,            // for each thread, since the last one keeps the others waiting
     LINE = 16,             // numbers in a line of the cache
     AHEAD = 4 * LINE,      // patches that ask for the next band
@@ -245,25 +246,44 @@ INLINE long part_of(long length, long most, long unit) {
     return round_up(divide_up(length, divide_up(length, most)), unit);
 }
 
-// out = start + left @ right. Each has a dense axis, which for `start` and `out` is the last.
-void multiply_matrices(const Array *left, const Array *right, const Array *start,
-                       const Array *out) {
-    long m = out->size[0], n = out->size[1], k = left->size[1];
-    Slab s = {left, right, start, out, part_of(k, DEPTH, LINE)};
-    long columns = part_of(n, SLAB / k > SLAB_COLUMNS ? SLAB / k : SLAB_COLUMNS, PANEL);
-    long terms = part_of(k, SLAB / columns, s.depth);
-    s.height = m < TASKS * thread_count() * BAND ? BAND / 2 : BAND;
-    long bands = divide_up(m, s.height);
-    long across = least(divide_up(TASKS * thread_count(), bands), divide_up(columns, PART_COLUMNS));
-    s.width = round_up(divide_up(columns, across), PANEL);
+// From the slab's first column up to `end`, in slabs of its size.
+static void multiply_slabs(Slab s, long end) {
+    long terms = s.terms, columns = s.columns, k = s.left->size[1];
+    long bands = divide_up(s.out->size[0], s.height);
     s.panels = scratch_floats(terms * columns);
-    for (s.first_column = 0; s.first_column < n; s.first_column += columns) {
+    for (; s.first_column < end; s.first_column += columns) {
+        s.columns = least(columns, end - s.first_column);
         for (s.first_term = 0; s.first_term < k; s.first_term += terms) {
-            s.columns = least(columns, n - s.first_column);
             s.terms = least(terms, k - s.first_term);
             long blocks = divide_up(s.terms, s.depth) * divide_up(s.columns, PART_COLUMNS);
             parallel_for(blocks, 1, copy_blocks, &s);
             parallel_for(bands * divide_up(s.columns, s.width), 1, multiply_band, &s);
         }
     }
+}
+
+static void multiply_own_slabs(const void *context, long first, long end) {
+    Slab s = *(const Slab *)context;
+    s.first_column = first;
+    multiply_slabs(s, end);
+}
+
+// out = start + left @ right. Each has a dense axis, which for `start` and `out` is the last.
+void multiply_matrices(const Array *left, const Array *right, const Array *start,
+                       const Array *out) {
+    long m = out->size[0], n = out->size[1], k = left->size[1], threads = thread_count();
+    Slab s = {left, right, start, out, part_of(k, DEPTH, LINE), .height = BAND};
+    if (m <= FEW_ROWS) {
+        s.terms = s.depth;
+        s.width = s.columns = part_of(n, least(PART_COLUMNS, divide_up(n, threads)), PANEL);
+        parallel_for(n, s.columns, multiply_own_slabs, &s);
+        return;
+    }
+    s.columns = part_of(n, SLAB / k > SLAB_COLUMNS ? SLAB / k : SLAB_COLUMNS, PANEL);
+    s.terms = part_of(k, SLAB / s.columns, s.depth);
+    if (m < TASKS * threads * BAND) s.height = BAND / 2;
+    long across = divide_up(TASKS * threads, divide_up(m, s.height));
+    across = least(across, divide_up(s.columns, PART_COLUMNS));
+    s.width = round_up(divide_up(s.columns, across), PANEL);
+    multiply_slabs(s, n);
 }

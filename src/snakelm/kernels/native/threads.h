@@ -10,7 +10,7 @@ typedef void Task(const void *context, long first, long end);
 // Cuts `count` items into tasks of `grain`, and returns when all are done. A thread goes through
 // neighbouring tasks in order, and then takes those that others have not reached. So a task should
 // last some microseconds at least, and no result may depend on who does it. One task alone runs on
-// the caller's thread at no cost.
+// the caller's thread at no cost, and so do the tasks of a loop within a task.
 void parallel_for(long count, long grain, Task *task, const void *context);
 
 // The grain for items that each read this many numbers.
