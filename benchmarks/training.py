@@ -61,7 +61,11 @@ SMALL_BY_FAMILY = {
     "t5": {"decoder_layers": 2, "kv_size": 16, "target_length": 16},
     "llama": {"kv_heads": 1, "head_dim": 16},
 }
-UNSHIPPED = {"smollm2": {"model": SMOLLM2 | {"seq_length": 1024}, "data": {"prefix": "unread"}}}
+UNSHIPPED = {
+    "smollm2": SMOLLM2,
+    # Of its layers and its vocabulary. So each kind of work has the same share of a step.
+    "smollm2-fifth": SMOLLM2 | {"layers": 6, "vocab_size": 9856},
+}
 
 
 @dataclass(frozen=True)
@@ -87,8 +91,8 @@ CASES = {
     "gpt2-dropout": Case("gpt2", 4, True, apart=WITH_OUR_ALLOCATOR),
     "t5": Case("t5_small", 2, False, {"stock": 1.2}),
     "t5-dropout": Case("t5_small", 2, True, {"stock": 1.2}),
-    "smollm2": Case("smollm2", 1, False, FASTEST | {"stock": 1.4}, **GOALS),
-    "smollm2-batch": Case(
+    "smollm2-fifth": Case("smollm2-fifth", 4, False, FASTEST, **GOALS),
+    "smollm2": Case(
         "smollm2",
         4,
         False,
@@ -98,7 +102,7 @@ CASES = {
         apart=WITH_OUR_ALLOCATOR,
     ),
 }
-USUAL_CASES = "gpt2", "smollm2"
+USUAL_CASES = "gpt2", "smollm2-fifth"
 
 
 def has_bf16_units() -> bool:
@@ -113,7 +117,9 @@ def small_sizes(family: str) -> dict[str, int]:
 def run_of(case: Case, small: bool) -> RunConfig:
     """On one CPU rank in fp32, with the case's batch as one micro-batch."""
     if case.run in UNSHIPPED:
-        run = parse_run(UNSHIPPED[case.run])
+        run = parse_run(
+            {"model": UNSHIPPED[case.run] | {"seq_length": 1024}, "data": {"prefix": "unread"}}
+        )
     else:
         run = load_run(shipped_project() / f"config/runs/{case.run}.yaml")
     model = dict(FROM_THE_TOKENIZER.get(case.run, {}))
@@ -190,7 +196,7 @@ def peer_turns(run: RunConfig, folder: Path, compiled: bool) -> Turns:
         inputs |= {"shift_labels": batch["labels"]}
     model = kind.from_pretrained(folder, **dropout)
     forward = torch.compile(model) if compiled and run.model.family != "llama" else model
-    if compiled and forward is model:  # whole, its 30 layers would take many minutes to compile
+    if compiled and forward is model:  # its layers then share one compilation
         model.loss_function = torch.compile(model.loss_function)
         for layer in model.model.layers:
             layer.compile()
