@@ -80,9 +80,12 @@ typedef struct {
 
 INLINE const char *next_line(Reader *from) {
     __builtin_prefetch(from->w + from->ahead);
-    return (from->w += from->apart) - from->apart;
+    const char *line = from->w;
+    from->w += from->apart;
+    return line;
 }
 
+// After the last stream comes the first one's next line.
 INLINE void end_unit(Reader *from, Type type, int rows) {
     from->x += rows * UNIT * (type < INT8 ? 4 : 2);
     if (type != FP32 && (from->stream += bytes_of(type, UNIT * PANEL) / LINE) < STREAMS) return;
@@ -100,14 +103,13 @@ INLINE void add_floats(Totals totals, Reader *from, long units, Type type, int r
     Floats sums[FLOAT_ROWS][VECTORS], weights[VECTORS];
     EACH_ROW EACH_VECTOR sums[r][v] = all(0);
     do {
-        _Pragma("GCC unroll 1") for (int i = 0; i < UNIT; i += columns) {
-            const char *line = next_line(from);
-            UNROLLED for (int column = 0; column < columns; column++) {
-                const float *x = (const float *)from->x + i + column;
-                EACH_VECTOR weights[v] = load(type, line, column * PANEL + v * LANES);
-                EACH_ROW EACH_VECTOR sums[r][v] =
-                    INTRINSIC(fmadd_ps)(all(x[r * UNIT]), weights[v], sums[r][v]);
-            }
+        const char *line = NULL;
+        UNROLLED for (int i = 0; i < UNIT; i++) {
+            if (i % columns == 0) line = next_line(from);
+            const float *x = (const float *)from->x + i;
+            EACH_VECTOR weights[v] = load(type, line, i % columns * PANEL + v * LANES);
+            EACH_ROW EACH_VECTOR sums[r][v] =
+                INTRINSIC(fmadd_ps)(all(x[r * UNIT]), weights[v], sums[r][v]);
         }
         end_unit(from, type, rows);
     } while (--units);
