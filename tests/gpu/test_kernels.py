@@ -51,4 +51,5 @@ class Kernels(Case):
             for name, method in available_methods(DEVICE, dtype, bits, METHODS).items():
                 with self.subTest(method=name, dtype=str(dtype)):
                     error = method.multiply(x, method.prepare(weight), None) - expected
-                    assert error.norm() <= max(1e-5, torch.finfo(dtype).eps) * expected.norm()
+                    finest = 2**-15 if method.native else 1e-5  # in C, x is rounded to 16 bits
+                    assert error.norm() <= max(finest, torch.finfo(dtype).eps) * expected.norm()
