@@ -33,6 +33,10 @@ def prefer(name, product, workload, timings, available):
     return name if name in available else next(iter(available))
 
 
+def prefer_expanding(gemm, workload, timings, available):
+    return prefer(f"int{gemm.bits}-expand", gemm, workload, timings, available)
+
+
 def decoder_of(model, weights, **settings):
     prompting = weights.architecture.prompting(None)
     prompting.end_ids.clear()
@@ -85,7 +89,11 @@ class Decoding(Case):
     def test_graphed_steps_of_each_precision_give_logits_near_a_cpus(self):
         kinds = [("fp32", None), ("bf16", None), ("fp16", None), ("fp16", "int8"), ("fp32", "int4")]
         for config, (dtype, quantize) in product(CONFIGS, kinds):
-            with self.subTest(family=config.family, dtype=dtype, quantize=quantize):
+            with (
+                self.subTest(family=config.family, dtype=dtype, quantize=quantize),
+                # As on a device. A CPU's default rounds the inputs of quantised matmuls.
+                patch.object(loading, "choose_method", prefer_expanding),
+            ):
                 weights = RandomWeights(config)
                 ours = logits_of(load(weights, dtype, quantize), weights, graphed=True)
                 on_cpu = load(weights, "fp32", quantize, torch.device("cpu"))

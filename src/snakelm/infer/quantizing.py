@@ -68,7 +68,8 @@ def quantized_output(
     runs = [source.read(name, (range(n, min(n + _RUN_ROWS, count)), columns)) for n in starts]
     spread, mean = torch.std_mean(torch.cat(runs).double(), 0, correction=0)
     spread = (spread / spread.median()).nan_to_num(1).clamp(1 / _MOST_STRETCH, _MOST_STRETCH)
-    mean, spread = (each.to(dtype).to(device) for each in (mean, spread))
+    # Every dtype holds these, so the integers are the same for all.
+    mean, spread = (each.half().bfloat16().to(device, dtype) for each in (mean, spread))
     weight, groups = source.read(name, box), default_groups(len(columns), OUTPUT_BITS)
     parts = [
         quantize((weight[rows].to(device).float() - mean) / spread, OUTPUT_BITS, groups)
