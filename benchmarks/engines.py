@@ -60,7 +60,7 @@ class Snakelm(Engine):
         self._request.processors.prompting.end_ids.clear()
         self._open = ExitStack()
         mesh = self._open.enter_context(open_mesh(ParallelConfig(), "cpu"))
-        self._model = _load(self._request, None, mesh, dtype)
+        self._model = _load(self._request, None, mesh)
         self._decoders: dict[str, Decoder] = {}
 
     def _settings(self, job: Job) -> InferenceConfig:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snakelm.config import InferenceConfig
 from snakelm.infer.processors import LogitsProcessors
-from snakelm.infer.search import Search
+from snakelm.infer.search import Writing
 from snakelm.models.prompting import Prefix
 
 
@@ -19,7 +19,7 @@ class _Beam(NamedTuple):
     parent: int = 0
 
 
-class BeamSearch(Search):
+class BeamSearch(Writing):
     """A proposal is the best candidates' scores, and then their indices in [beams, vocabulary]."""
 
     def __init__(

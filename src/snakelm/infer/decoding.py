@@ -13,7 +13,7 @@ from snakelm.infer.loading import LoadedModel
 from snakelm.infer.processors import LogitsProcessors
 from snakelm.infer.sampling import Sampling
 from snakelm.infer.scheduler import Scheduler
-from snakelm.infer.search import Search, not_finite
+from snakelm.infer.search import Search
 from snakelm.kernels.native import gemv
 from snakelm.kernels.native.gemv import PrunedLogits
 
@@ -92,14 +92,9 @@ class Decoder:
         """Yield those that each step has advanced. The caller's time is not counted."""
         started, timing = time.perf_counter(), self.timing
         engine, self._engine = self._engine_for(searches), None  # an error would leave it half-way
-        for search in searches:
-            engine.scheduler.add(search)
         untimed: Counter[Search] = Counter()  # tokens that came in a step with a prefill
-        while not engine.scheduler.is_idle:
-            step = engine.step(self.pruner)
+        for step in engine.run(searches, self.pruner):
             seconds, advanced = time.perf_counter() - started, [t.search for t in step.turns]
-            if any(search.has_failed for search in advanced):
-                raise not_finite()
             if any(turn.is_prefill for turn in step.turns):
                 timing.prefill_seconds.append(seconds)
                 untimed.update(advanced)

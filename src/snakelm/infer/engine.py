@@ -1,6 +1,6 @@
 """The inference engine: searches join and leave a running batch, a step at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from snakelm.infer.forward import Runner, share
 from snakelm.infer.loading import LoadedModel, weight_bytes_per_step
 from snakelm.infer.scheduler import Scheduler, Turn
+from snakelm.infer.search import Search, not_finite
 from snakelm.kernels import MOST_PRUNED_ROWS
 from snakelm.kernels.attention import changing_lengths
 from snakelm.kernels.native.gemv import PrunedLogits
@@ -47,6 +48,16 @@ class Engine:
                 scheduler.remove(turn.search)
         weight_bytes = self._weight_bytes - (pruner.saved_bytes if pruner else 0)
         return Step(turns, weight_bytes, filled * self._runner.cache.slot_bytes)
+
+    def run(self, searches: Iterable[Search], pruner: PrunedLogits | None = None) -> Iterator[Step]:
+        """Step until they are all over. Logits that are not finite are an error."""
+        for search in searches:
+            self.scheduler.add(search)
+        while not self.scheduler.is_idle:
+            step = self.step(pruner)
+            if any(turn.search.has_failed for turn in step.turns):
+                raise not_finite()
+            yield step
 
     def _proposals(self, turns: Sequence[Turn], logits: Tensor | None) -> list[list[float]]:
         """The last stage's, on every rank."""

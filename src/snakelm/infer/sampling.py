@@ -8,12 +8,12 @@ from torch import Tensor
 from snakelm.config import InferenceConfig
 from snakelm.infer.drafts import NgramDrafts
 from snakelm.infer.processors import LogitsProcessors
-from snakelm.infer.search import Search
+from snakelm.infer.search import Writing
 from snakelm.kernels.sampling import NO_TOKEN, Choice, sample
 from snakelm.models.prompting import Prefix
 
 
-class Sampling(Search):
+class Sampling(Writing):
     """A token's noise follows from the seed, the prompt, the sample's `number` and its own place.
 
     So a draft is accepted if it is the very token that is drawn there, and the text is the same

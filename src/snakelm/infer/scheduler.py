@@ -45,7 +45,8 @@ class _Running:
         self._beams = [self._room[:stop]]
         ids, encodes = prompt[max(start, len(prefix.source)) : stop], start < len(prefix.source)
         by_token = len(ids) == 1 or bool(prefix.source)
-        span = Span(ids, self._beams[0], prefix, int(stop == len(prompt)), by_token, encodes)
+        logits = max(0, stop - max(start, len(prompt) - search.wanted))
+        span = Span(ids, self._beams[0], prefix, logits, by_token, encodes)
         return Turn(search, [span], True)
 
     def decode(self, drafts: int) -> Turn:
@@ -111,7 +112,9 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._most_running:
             return None
         search = self.waiting[0]
-        found = self.slots.find(_root(search), search.prompt[:-1])  # the last gives the logits
+        found = self.slots.find(
+            _root(search), search.prompt[: -search.wanted]
+        )  # logits are not kept
         if len(found) < search.prefix.indivisible:
             found = []
         if (slots := self.slots.claim(found, search.slots)) is None:

@@ -1,4 +1,4 @@
-"""What sampling and beam search share."""
+"""What the engine asks of a search, and what sampling and beam search share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,28 +14,24 @@ from snakelm.models.prompting import Prefix
 
 
 class Search(ABC):
-    """The choice of the tokens that follow one prefix.
+    """The choice, or the scoring, of the tokens that follow one prefix.
 
     The last pipeline stage makes a proposal, and all ranks are sent the same one to accept. So
     they agree on every token and on when to stop, whatever their rounding.
     """
 
-    def __init__(
-        self, prefix: Prefix, budget: int, settings: InferenceConfig, processors: LogitsProcessors
-    ) -> None:
-        """It writes `budget` tokens at most."""
-        self.prefix, self.budget, self.beams = prefix, budget, settings.beams
-        self.settings, self.processors = settings, processors
-        self.prompt = [*prefix.source, *prefix.ids]
+    beams = 1
+
+    def __init__(self, prefix: Prefix, wanted: int = 1) -> None:
+        """It gets the logits of the `wanted` last tokens of the prefix."""
+        self.prefix, self.wanted, self.prompt = prefix, wanted, [*prefix.source, *prefix.ids]
         self.completion: list[int] = []  # what is settled, with the end token if there was one
         self.is_over = self.has_failed = False  # it fails if the logits are not finite
-        self._never = torch.tensor(sorted(processors.never), dtype=torch.long)
-        self._depends_on_position = processors.depend_on_position
 
     @property
     def slots(self) -> int:
-        """The most that it needs in the KV cache. The last token is never fed."""
-        return len(self.prompt) + self.beams * (self.budget - 1)
+        """The most that it needs in the KV cache."""
+        return len(self.prompt)
 
     @classmethod
     @abstractmethod
@@ -49,9 +45,26 @@ class Search(ABC):
     def accept(self, proposal: list[float]) -> int:
         """Returns how many drafted tokens were fed in vain."""
 
-    @abstractmethod
     def continuations(self, drafts: int) -> list[tuple[int, list[int]]]:
         """For each beam, the one that it continues and what to feed: a token, and any drafts."""
+        return []
+
+
+class Writing(Search):
+    """It writes `budget` tokens at most."""
+
+    def __init__(
+        self, prefix: Prefix, budget: int, settings: InferenceConfig, processors: LogitsProcessors
+    ) -> None:
+        super().__init__(prefix)
+        self.budget, self.beams = budget, settings.beams
+        self.settings, self.processors = settings, processors
+        self._never = torch.tensor(sorted(processors.never), dtype=torch.long)
+        self._depends_on_position = processors.depend_on_position
+
+    @property
+    def slots(self) -> int:
+        return len(self.prompt) + self.beams * (self.budget - 1)  # the last token is never fed
 
     def process(self, scores: Tensor, completions: Sequence[list[int]]) -> Tensor:
         """Apply the repetition penalty and the processors, in place. A row follows a completion."""

@@ -3,9 +3,9 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,13 @@ if TYPE_CHECKING:
 Example = dict[str, np.ndarray]
 
 
+class Window(NamedTuple):
+    """A part of a document, for evaluation."""
+
+    prompt: list[int]  # before the family's `Prompting` adds its markers
+    targets: list[int]
+
+
 class Architecture(ABC):
     """A family at one size. Unless it says otherwise, it is a decoder that continues text."""
 
@@ -41,6 +48,8 @@ class Architecture(ABC):
     export_format: ClassVar[str] = "native"  # of a run's model/
     trained_weights_overflow_fp16: ClassVar[bool] = False  # in their activations
     marker_ids: tuple[int, ...] = ()  # labels that the training task adds to the text
+    scored: ClassVar[str] = "each token, given those before it"  # by `windows`, in words
+    scores_whole_text: ClassVar[bool] = True  # else there are no bits per byte
 
     def __init__(self, config: ModelConfig) -> None:
         if config.vocab_size is None:
@@ -130,6 +139,17 @@ class Architecture(ABC):
         if self.spec.attention.rotary_base is not None:  # a stage may see only part of the sequence
             example["positions"] = np.arange(len(sample) - 1)
         return example
+
+    def windows(self, opening: list[int], ids: list[int], length: int) -> Iterator[Window]:
+        """What evaluating a document scores, feeding `length` tokens at most at a time.
+
+        Each token is scored once. The last window reaches back as far as the others are long.
+        """
+        line, start = [*opening, *ids], max(1, len(opening))
+        for stop in (*range(length + 1, len(line), length), len(line)):
+            if start < stop:
+                yield Window(line[max(0, stop - length - 1) : start], line[start:stop])
+                start = stop
 
     def padding_share(self, examples: Example) -> float:
         """The share of these stacked examples' FLOPs that goes to padding: after the last label."""

@@ -62,6 +62,11 @@ class Prompting:
         """The end ids that are left out of the text."""
         return self.end_ids - self._ends_with_text
 
+    @property
+    def opening(self) -> list[int]:
+        """What a document is scored after: the start token, or else the end token."""
+        return list(self.tokenizer.template.before if self.tokenizer else ()) or list(self._empty)
+
     def encode(self, text: str) -> list[int]:
         assert self.tokenizer is not None
         return self._in_template(self.tokenizer.encode(text)) or list(self._empty)

@@ -8,7 +8,7 @@ import numpy as np
 
 from snakelm.config import ModelConfig, TokenizerFiles
 from snakelm.config.model import gated_ffn_size
-from snakelm.models.architecture import Architecture, Example
+from snakelm.models.architecture import Architecture, Example, Window
 from snakelm.models.glm.infilling import infilling_example
 from snakelm.models.glm.markers import ICETK_IDS, ICETK_ROWS, Markers, markers_for
 from snakelm.models.glm.prompting import BlankFilling
@@ -42,6 +42,7 @@ class GLMConfig(ModelConfig):
 
 class GLM(Architecture):
     config_class = GLMConfig
+    scored = "each token of a window, as the filling of a [gMASK] after what comes before it"
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -71,6 +72,9 @@ class GLM(Architecture):
     def example(self, sample: np.ndarray, seed: Sequence[int]) -> Example:
         random = np.random.default_rng(seed)
         return infilling_example(sample, self.config.seq_length, self.markers, random)
+
+    def windows(self, opening: list[int], ids: list[int], length: int) -> Iterator[Window]:
+        return super().windows(opening, ids, length - 2)  # gmask and sop
 
     def prompting(self, tokenizer: "AnyTokenizer | None") -> BlankFilling:
         return BlankFilling(self.vocab_size, tokenizer, self.markers)

@@ -1,6 +1,6 @@
 """T5, original and gated: an encoder's layers followed by a decoder's, trained to fill spans."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from snakelm.config import ModelConfig
 from snakelm.core.errors import UserError
 from snakelm.kernels import IGNORED_LABEL
-from snakelm.models.architecture import EncoderDecoder, Example, with_vocabulary
+from snakelm.models.architecture import EncoderDecoder, Example, Window, with_vocabulary
 from snakelm.models.spec import ModelSpec
 from snakelm.models.t5.config import T5Config
 from snakelm.models.t5.prompting import WRITTEN_SENTINEL, SourceToTarget
@@ -29,6 +29,8 @@ class T5(EncoderDecoder):
     config_class = T5Config
     export_format = "hf"
     trained_weights_overflow_fp16 = True
+    scored = "the targets of span corruption: 15% of the tokens, with sentinels and the end token"
+    scores_whole_text = False
 
     def __init__(self, config: T5Config) -> None:
         super().__init__(config)
@@ -83,6 +85,16 @@ class T5(EncoderDecoder):
     def example(self, sample: np.ndarray, seed: Sequence[int]) -> Example:
         random = np.random.default_rng(seed)
         return self.pair_example(*self._corruption.apply(sample, self.sentinels, random))
+
+    def windows(self, opening: list[int], ids: list[int], length: int) -> Iterator[Window]:
+        """The spans follow from the text alone, so every model with its tokens gets the same."""
+        size = Corruption.filling(length).text_length
+        for start in range(0, len(ids) - 1, size):  # a single token has none to keep
+            text = ids[start : start + size]
+            source, target = Corruption.of(len(text)).apply(
+                np.array(text), self.sentinels, np.random.default_rng(text)
+            )
+            yield Window([*source.tolist(), self.end_id], [*target.tolist(), self.end_id])
 
     def pair_example(self, source: np.ndarray, target: np.ndarray) -> Example:
         """Each side is cut to fit, given the end token, and padded."""

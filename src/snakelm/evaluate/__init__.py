@@ -1,0 +1,1 @@
+"""How good a model is: its loss on texts, and its scores on tasks."""
