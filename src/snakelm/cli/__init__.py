@@ -12,6 +12,7 @@ from snakelm.cli import (
     convert,
     decode,
     doctor,
+    evaluate,
     execute,
     gemm,
     generate,
@@ -50,6 +51,7 @@ app.command()(convert.convert)
 app.command()(gemm.gemm)
 app.command()(generate.generate)
 app.command()(decode.decode)
+app.command(cls=evaluate.Command)(evaluate.evaluate)
 app.command()(doctor.doctor)
 app.command()(status.status)
 app.command("exec", context_settings=PASS_THROUGH | {"allow_interspersed_args": False})(

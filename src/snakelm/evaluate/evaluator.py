@@ -87,4 +87,4 @@ class Evaluator:
         return [Likelihoods(table[0, a:b], table[1, a:b] > 0) for a, b in pairwise(starts)]
 
     def _search(self, window: Window) -> Scoring:
-        return Scoring(self.prompting.prefix(self.prompting.prepare(window.prompt)), window.targets)
+        return Scoring(self.prompting.prefix_of_text(window.prompt), window.targets)

@@ -16,7 +16,8 @@ class Score(BaseModel):
 
 
 class TextScore(BaseModel):
-    documents: int
+    documents: int  # or pairs, or conversations
+    windows: int
     tokens: int  # that were scored
     bytes: int | None  # of those, as UTF-8
     loss: float  # in nats a token
@@ -27,6 +28,14 @@ class TextScore(BaseModel):
     chance_loss: float  # if every token were as likely as any other
     window: int  # the most tokens that were fed together
     scored: str  # which tokens, and given what
+    max_tokens: int | None = None  # the cap on how much of the text was taken
+    is_whole: bool = True  # unless the text goes on beyond that
+    skipped_records: int = 0  # bad ones
+
+    @property
+    def examples(self) -> int:
+        """What the standard errors take to be independent."""
+        return self.documents if self.documents > 1 else self.windows
 
     def scores(self, name: str) -> list[Score]:
         error, chance = self.loss_standard_error, self.chance_loss
@@ -43,9 +52,29 @@ class TextScore(BaseModel):
                 metric=metric,
                 value=value,
                 standard_error=standard_error,
-                examples=self.documents,
+                examples=self.examples,
                 chance=blind_guess,
                 higher_is_better=False,
             )
             for metric, (value, standard_error, blind_guess) in figures.items()
         ]
+
+
+class Evaluation(BaseModel):
+    """Of one model."""
+
+    model: str  # as it was named
+    texts: dict[str, TextScore]
+    tasks: list[Score]
+    dtype: str
+    quantize: str | None
+    device_name: str
+    tensor: int
+    pipeline: int
+    replicas: int
+    seconds: float  # of loading and scoring
+
+    @property
+    def scores(self) -> list[Score]:
+        of_texts = (score for name, text in self.texts.items() for score in text.scores(name))
+        return [*of_texts, *self.tasks]

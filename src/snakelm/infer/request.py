@@ -64,7 +64,7 @@ def make_request(
         warnings += ini.warnings(config, prompting)
     if generation:
         settings = with_model_defaults(settings, generation)
-    _check_layout(config, settings)
+    check_layout(config, settings)
     if settings.end_id is not None:
         check_ids([settings.end_id], prompting.vocab_size, "end_id")
         prompting.end_ids.add(settings.end_id)
@@ -121,7 +121,7 @@ def _room_for(
     return room
 
 
-def _check_layout(config: ModelConfig, settings: InferenceConfig) -> None:
+def check_layout(config: ModelConfig, settings: InferenceConfig) -> None:
     if problem := config.tensor_parallel_problem(settings.tensor, "--tp"):
         raise UserError(problem)
     if settings.pipeline > config.depth:

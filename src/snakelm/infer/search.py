@@ -90,6 +90,6 @@ class Writing(Search):
 
 def not_finite() -> UserError:
     return UserError(
-        "the model's logits are not finite. If it overflows in fp16, generate in bf16 or fp32. "
+        "the model's logits are not finite. If it overflows in fp16, use bf16 or fp32. "
         "Otherwise its weights have diverged: use an earlier checkpoint."
     )

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 # A training sample: `tokens`, `labels`, and any further keywords of the family's stages.
 Example = dict[str, np.ndarray]
+Ids = Sequence[int] | np.ndarray
 
 
 class Window(NamedTuple):
@@ -140,15 +141,17 @@ class Architecture(ABC):
             example["positions"] = np.arange(len(sample) - 1)
         return example
 
-    def windows(self, opening: list[int], ids: list[int], length: int) -> Iterator[Window]:
+    def windows(self, opening: Ids, ids: Ids, length: int) -> Iterator[Window]:
         """What evaluating a document scores, feeding `length` tokens at most at a time.
 
         Each token is scored once. The last window reaches back as far as the others are long.
         """
-        line, start = [*opening, *ids], max(1, len(opening))
+        line = np.concatenate([np.asarray(part, np.int32) for part in (opening, ids)])
+        start = max(1, len(opening))
         for stop in (*range(length + 1, len(line), length), len(line)):
             if start < stop:
-                yield Window(line[max(0, stop - length - 1) : start], line[start:stop])
+                prompt = line[max(0, stop - length - 1) : start]
+                yield Window(prompt.tolist(), line[start:stop].tolist())
                 start = stop
 
     def padding_share(self, examples: Example) -> float:
@@ -205,6 +208,7 @@ class EncoderDecoder(Architecture):
     """What training on pairs asks of a family whose config `has_encoder`."""
 
     start_id: int  # the decoder's first input
+    end_id: int  # of a source and of a target
     target_length: int
 
     @abstractmethod

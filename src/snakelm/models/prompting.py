@@ -88,6 +88,10 @@ class Prompting:
         """What to read in order to go on with `line`."""
         return Prefix(list(line))
 
+    def prefix_of_text(self, ids: Sequence[int]) -> Prefix:
+        """What to read in order to go on with plain text, in which no id is a marker."""
+        return self.prefix(self.prepare(ids))
+
     def next_pass(self, line: Sequence[int]) -> list[int]:
         """The ids that begin a further pass, once one has ended. Empty if the line is finished."""
         return []

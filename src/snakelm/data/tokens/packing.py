@@ -41,11 +41,13 @@ class Conversations:
         return len(self.lengths)
 
     def __getitem__(self, number: int) -> Conversation:
-        pieces = [
-            self.tokens[at] for at in range(self._firsts[number], self._firsts[number + 1] - 2)
-        ]
+        pieces = self.turns(number)
         is_answer = np.repeat(np.arange(len(pieces)) % 2 == 1, list(map(len, pieces)))
         return np.concatenate(pieces)[: self.length + 1], is_answer[: self.length + 1]
+
+    def turns(self, number: int) -> list[np.ndarray]:
+        """Each context and its answer, however long."""
+        return [self.tokens[at] for at in range(self._firsts[number], self._firsts[number + 1] - 2)]
 
     def sequences(self, numbers: range) -> range:
         """Of the token files."""

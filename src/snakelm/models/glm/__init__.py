@@ -8,7 +8,7 @@ import numpy as np
 
 from snakelm.config import ModelConfig, TokenizerFiles
 from snakelm.config.model import gated_ffn_size
-from snakelm.models.architecture import Architecture, Example, Window
+from snakelm.models.architecture import Architecture, Example, Ids, Window
 from snakelm.models.glm.infilling import infilling_example
 from snakelm.models.glm.markers import ICETK_IDS, ICETK_ROWS, Markers, markers_for
 from snakelm.models.glm.prompting import BlankFilling
@@ -73,7 +73,7 @@ class GLM(Architecture):
         random = np.random.default_rng(seed)
         return infilling_example(sample, self.config.seq_length, self.markers, random)
 
-    def windows(self, opening: list[int], ids: list[int], length: int) -> Iterator[Window]:
+    def windows(self, opening: Ids, ids: Ids, length: int) -> Iterator[Window]:
         return super().windows(opening, ids, length - 2)  # gmask and sop
 
     def prompting(self, tokenizer: "AnyTokenizer | None") -> BlankFilling:

@@ -63,6 +63,9 @@ class BlankFilling(Prompting):
         position = None if context[place] == self._markers.gmask else place
         return Prefix([*context, self._markers.sop, *begun], len(context), position)
 
+    def prefix_of_text(self, ids: Sequence[int]) -> Prefix:
+        return Prefix([*ids, self._markers.gmask, self._markers.sop], len(ids) + 1)
+
     def next_pass(self, line: Sequence[int]) -> list[int]:
         context, *fillings = self._split(line)
         return [self._markers.sop] if len(fillings) < self._count_blanks(context) else []

@@ -9,7 +9,7 @@ import numpy as np
 from snakelm.config import ModelConfig
 from snakelm.core.errors import UserError
 from snakelm.kernels import IGNORED_LABEL
-from snakelm.models.architecture import EncoderDecoder, Example, Window, with_vocabulary
+from snakelm.models.architecture import EncoderDecoder, Example, Ids, Window, with_vocabulary
 from snakelm.models.spec import ModelSpec
 from snakelm.models.t5.config import T5Config
 from snakelm.models.t5.prompting import WRITTEN_SENTINEL, SourceToTarget
@@ -86,14 +86,13 @@ class T5(EncoderDecoder):
         random = np.random.default_rng(seed)
         return self.pair_example(*self._corruption.apply(sample, self.sentinels, random))
 
-    def windows(self, opening: list[int], ids: list[int], length: int) -> Iterator[Window]:
+    def windows(self, opening: Ids, ids: Ids, length: int) -> Iterator[Window]:
         """The spans follow from the text alone, so every model with its tokens gets the same."""
         size = Corruption.filling(length).text_length
         for start in range(0, len(ids) - 1, size):  # a single token has none to keep
-            text = ids[start : start + size]
-            source, target = Corruption.of(len(text)).apply(
-                np.array(text), self.sentinels, np.random.default_rng(text)
-            )
+            text = np.asarray(ids[start : start + size], np.int64)
+            random = np.random.default_rng(text)
+            source, target = Corruption.of(len(text)).apply(text, self.sentinels, random)
             yield Window([*source.tolist(), self.end_id], [*target.tolist(), self.end_id])
 
     def pair_example(self, source: np.ndarray, target: np.ndarray) -> Example:
