@@ -47,7 +47,8 @@ class Evaluator:
         """Of `settings`, only the layout, the dtype and the quantisation count."""
         config, self.mesh = found.read_config(), mesh
         self.architecture = architecture_of(config)
-        self.prompting = prompting_of(config, found.load_companions(tokenizer))
+        companions = found.load_companions(tokenizer)
+        self.prompting, self.generation = prompting_of(config, companions), companions.generation
         self._chunk = _CPU_CHUNK if mesh.device.type == "cpu" else _CHUNK
         if config.has_encoder:
             self._chunk = _ENCODER_CHUNK

@@ -13,6 +13,7 @@ class Score(BaseModel):
     examples: int
     chance: float | None = None  # what blind guessing gives
     higher_is_better: bool
+    prompting: str | None = None  # of a task, such as "5-shot, chat". Only equal ones compare
 
 
 class TextScore(BaseModel):
