@@ -34,7 +34,9 @@ class PairsConfig(Section):
     divides the pairs in their order."""
 
 
-class _DataSet(Section):
+class SourceConfig(Section):
+    """Where documents are, and how to read them."""
+
     dataset: str | None = None
     """An entry of `config/datasets.yaml`, which fills in the other keys."""
     source: str | None = None
@@ -55,6 +57,14 @@ class _DataSet(Section):
     possible."""
     bad_records: Literal["error", "skip"] = "error"
     """Whether a bad record stops the step, or is counted and left out."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        return None if encoding is None else known_encoding(encoding)
+
+
+class _DataSet(SourceConfig):
     shards: Annotated[int, Field(ge=1, le=MOST_SHARDS)] | None = None
     """How many jobs tokenise the corpus. Unset: one for each GiB, up to 64."""
     credit: str | None = None
@@ -68,11 +78,6 @@ class _DataSet(Section):
         if self.prefix and (idle := self.model_dump(include=keys, exclude_defaults=True)):
             raise ValueError(f"prefix names finished token files, so leave out {', '.join(idle)}")
         return self
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, encoding: str | None) -> str | None:
-        return None if encoding is None else known_encoding(encoding)
 
 
 class BlendPart(_DataSet):

@@ -6,11 +6,13 @@ from typing import Any
 
 from snakelm.config.addresses import keep_addresses, with_stand_ins, with_whole_addresses
 from snakelm.config.data import DataConfig
+from snakelm.config.evaluate import TextConfig
 from snakelm.config.paths import shipped_project
 from snakelm.config.run import SET_BY_EPOCHS, RunConfig
 from snakelm.config.section import dump_yaml, parse_yaml, read_yaml, suggest, validate
 from snakelm.core.errors import UserError
 
+WITH_SOURCES = ("data", "evaluate")  # the sections that may hold a URL
 _ORIGINS = ("dataset", "source", "prefix", "blend")
 
 
@@ -34,7 +36,20 @@ def parse_run(values: dict[str, Any], origin: object = "run") -> RunConfig:
             parts = [_filled_part(p, f"{origin}: data.blend.{i}") for i, p in enumerate(blend)]
             data = data | {"blend": parts}
         values = values | {"data": with_whole_addresses(_filled(data, f"{origin}: data"))}
+    section = values.get("evaluate")
+    if isinstance(section, dict) and isinstance(texts := section.get("texts"), dict):
+        place = f"{origin}: evaluate.texts"
+        texts = {name: _filled_text(text, f"{place}.{name}") for name, text in texts.items()}
+        values = values | {"evaluate": section | {"texts": with_whole_addresses(texts)}}
     return validate(RunConfig, values, origin)
+
+
+def _filled_text(text: Any, place: str) -> Any:
+    """Of a named data set, only the keys that say how to read it."""
+    if not isinstance(text, dict):
+        return text
+    filled = _filled(text, place).items()
+    return {key: value for key, value in filled if key in text or key in TextConfig.model_fields}
 
 
 def _filled(data: dict[str, Any], place: str) -> dict[str, Any]:
@@ -82,12 +97,12 @@ def dump_run(run: RunConfig) -> str:
 def public_values(run: RunConfig) -> dict[str, Any]:
     """The run as plain values that anyone may read."""
     values = run.model_dump()
-    return values | {"data": with_stand_ins(values["data"])}
+    return values | {key: with_stand_ins(values[key]) for key in WITH_SOURCES}
 
 
 def keep_secrets(run: RunConfig) -> None:
     """Store what `dump_run` leaves out, for this user and this working folder."""
-    keep_addresses(run.data and run.data.model_dump())
+    keep_addresses(run.model_dump(include=set(WITH_SOURCES)))
 
 
 def read_table(name: str) -> dict[str, dict[str, Any]]:

@@ -13,7 +13,9 @@ STEPS = (
     "inference",
     "report",
 )
-OWN_STEPS = STEPS[STEPS.index("pretrain") :]  # earlier ones may have run long ago, for another run
+# Earlier ones may have run long ago, for another run. Only some runs have anything to evaluate.
+OWN_STEPS = (*STEPS[STEPS.index("pretrain") : -1], "evaluate", "report")
+ALL_STEPS = (*STEPS[: STEPS.index("pretrain")], *OWN_STEPS)
 RESULTS = Path("results")
 RUN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 TWIN = "rehearsal"  # the folder of a run's small twin, inside the run's own
@@ -89,6 +91,10 @@ class RunFolder:
     @property
     def generation(self) -> Path:
         return self.root / "generation" / "generation.json"
+
+    @property
+    def evaluation(self) -> Path:
+        return self.root / "evaluation.json"
 
     @property
     def metrics(self) -> Path:

@@ -23,6 +23,7 @@ from pydantic import (
 from snakelm.config.data import DataConfig as DataConfig
 from snakelm.config.data import TokenizerConfig as TokenizerConfig
 from snakelm.config.data import TokenizerFiles as TokenizerFiles
+from snakelm.config.evaluate import EvaluateConfig
 from snakelm.config.inference import InferenceConfig
 from snakelm.config.limits import MOST_RANKS, MOST_SAMPLES, Batch, Steps
 from snakelm.config.measure import MeasureConfig
@@ -186,6 +187,8 @@ class RunConfig(Section):
     """Of the workflow's `model/`. Unset: that of `weights`, or else fp32."""
     inference: InferenceConfig = Field(InferenceConfig(), validate_default=True)
     """What the workflow generates after training, and on which layout."""
+    evaluate: EvaluateConfig = EvaluateConfig()
+    """What the workflow scores the model on, besides the test share of `data.split`."""
     measure: MeasureConfig = MeasureConfig()
     """What training measures about itself."""
     sweep: SweepConfig | None = None
@@ -204,6 +207,29 @@ class RunConfig(Section):
         if self.data is None:
             raise UserError("this run has no `data` section, so there is nothing to train on")
         return self.data
+
+    @property
+    def scores_test_share(self) -> bool:
+        return bool(self.data and self.data.split_shares[2] and self.evaluate.test_tokens)
+
+    @property
+    def evaluates(self) -> bool:
+        return self.scores_test_share or self.evaluate.lists_anything
+
+    @property
+    def scoring(self) -> InferenceConfig:
+        """How one replica holds the model in evaluation."""
+        keys = {"tensor", "pipeline", "dtype", "quantize"}
+        own = self.evaluate.model_dump(include=keys, exclude_none=True)
+        values = self.inference.model_dump(include=keys) | own
+        return InferenceConfig(**{k: v for k, v in values.items() if v != "none"})
+
+    def layout_of(self, section: Literal["parallel", "inference", "evaluate"]) -> ParallelConfig:
+        if section == "parallel":
+            return self.parallel
+        each = self.inference if section == "inference" else self.scoring
+        replicas = 1 if section == "inference" else self.evaluate.data
+        return ParallelConfig(data=replicas, tensor=each.tensor, pipeline=each.pipeline)
 
     @property
     def prepends_start_token(self) -> bool:
@@ -282,14 +308,16 @@ class RunConfig(Section):
         model, parallel = self.model, self.parallel
         if parallel.ranks > MOST_RANKS:
             yield f"parallel has {parallel.ranks:,} ranks, above the limit of {MOST_RANKS:,}"
-        for key, ranks in (("parallel", parallel.tensor), ("inference", self.inference.tensor)):
-            if problem := model.tensor_parallel_problem(ranks, f"{key}.tensor"):
+        for key in ("parallel", "inference", "evaluate"):
+            ranks = getattr(self, key).tensor
+            if ranks and (problem := model.tensor_parallel_problem(ranks, f"{key}.tensor")):
                 yield problem
-        if self.inference.pipeline > model.depth:
-            yield (
-                f"model.layers ({model.depth}) cannot fill {self.inference.pipeline} pipeline "
-                "stages. Lower inference.pipeline."
-            )
+        for key in ("inference", "evaluate"):
+            if (stages := getattr(self, key).pipeline or 1) > model.depth:
+                yield (
+                    f"model.layers ({model.depth}) cannot fill {stages} pipeline stages. "
+                    f"Lower {key}.pipeline."
+                )
         for key, length in model.lengths.items():
             if parallel.sequence and length % parallel.tensor:
                 yield (
@@ -308,6 +336,9 @@ class RunConfig(Section):
         has_length = self.train.epochs or self.train.steps != TrainConfig().steps
         if self.data is None and (has_length or self.parallel.ranks > 1):
             yield "train and parallel are for training, which needs a `data` section"
+        for key in ("starting_weights", "checkpoints") if self.data is None else ():
+            if getattr(self.evaluate, key):
+                yield f"evaluate.{key} is for a curve over training, which needs a `data` section"
 
     def _vocabulary_conflicts(self) -> Iterator[str]:
         has_text = self.trains and all(part.corpus.source for part in self.parts)

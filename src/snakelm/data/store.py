@@ -99,6 +99,14 @@ class DataStore:
             return self.downloaded_weights(weights).with_name("files")
         return Path(weights).expanduser()
 
+    def evaluation(self, run: RunConfig) -> Path:
+        """The marker that says that the texts and tasks of the run's `evaluate` are here."""
+        section = run.evaluate
+        texts = [_corpus_settings(text.data, DATA_VERSION) for text in section.texts.values()]
+        files = [stamp(Path(file).expanduser()) for file in section.task_files]
+        key = _key("evaluation", DATA_VERSION, texts, section.tasks, files)
+        return self.root / "evaluations" / key / "ready.json"
+
     def entries(self, run: RunConfig) -> dict[str, Path]:
         """The folder that each shared rule makes for a run. Of a blend, ask for each part's."""
         rule = "vocabulary" if isinstance(run.tokenizer, TrainedVocabulary) else "tokenizer"
@@ -112,6 +120,8 @@ class DataStore:
                 "decompress": self.decompressed(run.data).parent,
                 "preprocess": self.token_prefix(run).parent,
             }
+        if run.evaluate.lists_anything:
+            entries["download_evaluation"] = self.evaluation(run).parent
         return entries
 
     def all_entries(self, run: RunConfig) -> list[tuple[str, Path]]:
@@ -163,6 +173,10 @@ def check_local_inputs(
         )
     for key, path in run.inference.files().items():
         _require_file(f"inference.{key}", path, "Check the path")
+    for name, text in run.evaluate.texts.items():
+        check_corpus(text.data, f"evaluate.texts.{name}")
+    for path in run.evaluate.task_files:
+        _require_file("evaluate.tasks", path, "Check the path")
 
 
 def check_corpus(data: DataConfig, place: str = "data", version: int = DATA_VERSION) -> None:
@@ -183,7 +197,9 @@ def local_inputs(run: RunConfig) -> list[Path]:
     """The user's own files that a run reads."""
     parts = run.data.parts if run.data else []
     origins = [source for data in parts for source in _sources(data).values()]
+    origins += [text.source or "" for text in run.evaluate.texts.values()]
     named = [*_tokenizer_files(run.tokenizer).values(), *run.inference.files().values()]
+    named += run.evaluate.task_files
     named += [data.prefix + end for data in parts for end in (".bin", ".idx") if data.prefix]
     named += [data.chat.template for data in parts if data.chat and data.chat.template]
     local = [source for source in origins if source and not sources.is_remote(source)]

@@ -9,7 +9,7 @@ from snakelm.checkpoint.detect import find_model
 from snakelm.checkpoint.trained import StepRange, Trained
 from snakelm.config import RunConfig, RunFolder
 from snakelm.config.addresses import map_addresses
-from snakelm.config.paths import OWN_STEPS, STEPS
+from snakelm.config.paths import ALL_STEPS, OWN_STEPS
 from snakelm.core.errors import UserError
 from snakelm.core.events import StepOutline, read_events
 from snakelm.data.sources.source import without_secrets
@@ -90,7 +90,7 @@ def has_current_report(folder: RunFolder) -> bool:
 
 def _step_seconds(folder: RunFolder) -> dict[str, float]:
     seconds = {}
-    for step in STEPS[: STEPS.index("report")]:
+    for step in ALL_STEPS[: ALL_STEPS.index("report")]:
         outline = StepOutline(folder.events(step))
         outline.refresh()
         # Training builds on its earlier attempts. Every other step starts afresh.

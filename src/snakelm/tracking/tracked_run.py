@@ -12,7 +12,7 @@ from typing import Any
 import orjson
 
 from snakelm.config import RunFolder
-from snakelm.config.paths import OWN_STEPS, STEPS
+from snakelm.config.paths import ALL_STEPS, OWN_STEPS
 from snakelm.config.twin import holds_rehearsal
 from snakelm.core.events import Attempt, StepOutline
 from snakelm.tracking.curves import ALL_CURVES, MAIN_CURVES, CurveSender
@@ -32,7 +32,7 @@ class TrackedRun:
     def __init__(self, store: Store, folder: RunFolder) -> None:
         self._store = store
         self._folder = folder
-        self._outlines = {step: StepOutline(folder.events(step)) for step in STEPS}
+        self._outlines = {step: StepOutline(folder.events(step)) for step in ALL_STEPS}
         self._rehearsals = StepOutline(folder.events(_REHEARSAL))
         self._identity: str | None = None
         self._parent: StoredRun
