@@ -5,6 +5,7 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -171,7 +172,11 @@ def test_the_error_of_a_single_document_is_over_its_windows(weights, models, tmp
 def test_a_text_is_scored_in_batches_and_up_to_the_cap(weights, models, corpus, monkeypatch):
     monkeypatch.setattr("snakelm.evaluate.loss._BATCH_TOKENS", 1)
     monkeypatch.setattr("snakelm.evaluate.loss._BATCH_WINDOWS", 2)
-    (found,) = score([models["llama"]], {"a": text_of(corpus)}, max_tokens=162)
+    texts = {"a": replace(text_of(corpus), max_tokens=162)}
+    texts |= {str(n): replace(text_of(corpus), max_documents=n) for n in (3, 6)}
+    (found,) = score([models["llama"]], texts)
+    assert (found.texts["3"].documents, found.texts["3"].is_whole) == (3, False)
+    assert (found.texts["6"].documents, found.texts["6"].is_whole) == (6, True)
     text = found.texts["a"]
     assert_scores(text, nats_by_document(weights["llama"], [ids_of("Hi"), ids_of(LONG)[:160]]))
     assert (text.bytes, text.max_tokens, text.is_whole) == (162, 162, False)
@@ -285,6 +290,7 @@ def test_reading_options_and_the_table(models, tmp_path):
     ("family", "flags", "message"),
     [
         ("gpt2", "", "give --text"),
+        ("gpt2", "--text a.txt --task missing.yaml", "missing.yaml"),
         ("gpt2", "--text empty.txt", "there is no text in .*empty.txt"),
         ("gpt2", "--text blank.txt", "there is no text in .*blank.txt"),
         ("gpt2", "--text a.txt missing.txt", "--text: no file matches missing.txt"),

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -58,10 +59,18 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
     window: Annotated[
-        int | None, Option(min=1, help="Tokens fed together. Default: the trained length.")
+        int | None, Option(min=1, help="Tokens of a text at a time. Default: the trained length.")
     ] = None,
     max_tokens: Annotated[
         int | None, Option(min=1, help="Take only this many from the start of each text.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        Option(min=1, help="Take only this many examples of each task, or documents of a text."),
+    ] = None,
+    few_shot: Annotated[
+        int | None,
+        Option(min=0, help="Solved examples before each question. Default: the task's own."),
     ] = None,
     tp: Annotated[int, Option(min=1, help="Tensor-parallel ranks.")] = 1,
     pp: Annotated[int, Option(min=1, help="Pipeline stages.")] = 1,
@@ -99,7 +108,7 @@ def evaluate(
         bool, Option("--skip-bad-records", help="Count and leave out, instead of stopping.")
     ] = False,
     chat: Annotated[
-        bool, Option("--chat", help="The texts are conversations. Score the assistant's turns.")
+        bool, Option("--chat", help="Texts are conversations, and tasks use the chat template.")
     ] = False,
     data_dir: DataDir = Path("data"),
 ) -> None:
@@ -107,9 +116,12 @@ def evaluate(
     from snakelm.config import InferenceConfig, TrainConfig
     from snakelm.config.section import validate
     from snakelm.core.ranks import current_rank
+    from snakelm.data.markers import sole_writer
     from snakelm.data.store import DataStore
+    from snakelm.evaluate.harness import prepare_task, score_task
     from snakelm.evaluate.job import evaluate as evaluate_models
     from snakelm.evaluate.sources import name_of, open_text
+    from snakelm.evaluate.tasks import Task
 
     if not (text or task):
         raise UserError("give --text FILES, or --task NAME")
@@ -126,27 +138,36 @@ def evaluate(
         "chat": chat or None,
     }
     reading = {key: value for key, value in keys.items() if value is not None}
-    store, texts = DataStore(data_dir), {}
-    tasks = None
+    names = (name for each in task or () for name in each.split(_JOINT))
+    tasks = {name: Task(name, few_shot, limit, chat) for name in names}
+    for each in tasks.values():
+        each.check()
+    store, texts, prepared = DataStore(data_dir), {}, {}
     with tempfile.TemporaryDirectory(prefix="snakelm-files-") as scratch:
         for number, sources in enumerate((each.split(_JOINT) for each in text or ()), 1):
             name = name_of(sources)
             name += f" ({number})" if name in texts else ""
-            texts[name] = open_text(sources, reading, store, Path(scratch, str(number)))
+            whole = open_text(sources, reading, store, Path(scratch, str(number)))
+            texts[name] = replace(whole, max_tokens=max_tokens, max_documents=limit)
+        for name, each in tasks.items():
+            with sole_writer(each.folder(data_dir)):  # under torchrun, every rank comes here
+                prepared[name] = prepare_task(each, data_dir)
         (found,) = evaluate_models(
             [model],
             texts,
-            tasks,
+            prepared,
             settings,
             replicas=dp,
             window=window,
-            max_tokens=max_tokens,
             tokenizer=tokenizer,
             heads=heads,
             device=device,
         )
-    if current_rank().index == 0:
-        print(_as_json(found) if as_json else _as_text(found))
+    if current_rank().index > 0:
+        return
+    for name, answers in found.answers.items():
+        found.tasks += score_task(tasks[name], data_dir, answers)
+    print(_as_json(found) if as_json else _as_text(found))
 
 
 def _as_json(found: "Evaluation") -> str:
@@ -160,7 +181,8 @@ def _as_text(found: "Evaluation") -> str:
     for score in found.scores:
         figures = (score.value, score.standard_error, score.chance)
         written = ("-" if each is None else _figure(each) for each in figures)
-        rows.append([score.name, score.metric, *written, f"{score.examples:,}"])
+        name = score.name + (f" ({score.prompting})" if score.prompting else "")
+        rows.append([name, score.metric, *written, f"{score.examples:,}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(
@@ -171,7 +193,7 @@ def _as_text(found: "Evaluation") -> str:
     ]
     lines += [""] if found.texts else []
     for name, text in found.texts.items():
-        part = "" if text.is_whole else f", from its first {text.max_tokens:,}"
+        part = "" if text.is_whole else " from its start"
         lines.append(
             f"{name}: {text.tokens:,} tokens{part}, in windows of up to {text.window:,}. "
             f"Scored: {text.scored}."

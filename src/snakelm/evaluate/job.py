@@ -10,7 +10,7 @@ from snakelm.checkpoint.detect import FoundModel, find_model
 from snakelm.config import InferenceConfig
 from snakelm.core.errors import UserError
 from snakelm.core.ranks import current_rank
-from snakelm.evaluate.request import Candidate, Request, Tasks
+from snakelm.evaluate.request import Candidate, Request
 from snakelm.evaluate.scores import Evaluation
 from snakelm.evaluate.texts import FileText, Text, TokenText, tokenised
 from snakelm.evaluate.windows import WindowedText
@@ -28,12 +28,11 @@ _Tokenised = dict[tuple[object, ...], TokenText]  # by name and tokenizer
 def evaluate(
     models: Sequence[str | Path | FoundModel],
     texts: Mapping[str, Text],
-    tasks: Tasks | None = None,
+    tasks: Mapping[str, Path] = {},
     settings: InferenceConfig | None = None,
     *,
     replicas: int | None = None,
     window: int | None = None,
-    max_tokens: int | None = None,
     tokenizer: Path | None = None,
     heads: int | None = None,
     device: str = "auto",
@@ -42,8 +41,10 @@ def evaluate(
     """Score each of `models` in turn, on one set of ranks. They are what `find_model` takes.
 
     Of `settings`, only the layout, the dtype and the quantisation count. `replicas` of that layout
-    share the work: by default one, or as many as a launcher has started. `window` is by default a
-    model's trained length. Of each text, only the first `max_tokens` are taken.
+    share the work: by default one, or as many as a launcher has started. `window`, for the texts,
+    is by default a model's trained length.
+
+    `tasks` are folders from `harness.prepare_task`. `harness.score_task` scores their answers.
     """
     settings = settings or InferenceConfig()
     replicas = replicas or max(1, current_rank().count // settings.ranks)
@@ -55,13 +56,13 @@ def evaluate(
             config, companions = found.read_config(), found.load_companions(tokenizer)
             if not companions.tokenizer and (tasks or FileText in map(type, texts.values())):
                 raise UserError(f"{found.folder} has no tokenizer. Name one with --tokenizer.")
-            ready = _as_tokens(texts, companions.tokenizer, max_tokens, Path(scratch), made)
+            ready = _as_tokens(texts, companions.tokenizer, Path(scratch), made)
             length = window or config.seq_length
-            reader = architecture_of(config), prompting_of(config, companions), length, max_tokens
+            reader = architecture_of(config), prompting_of(config, companions), length
             counts = {name: _count(name, WindowedText(ready[name], *reader)) for name in ready}
             name = found.folder if isinstance(model, FoundModel) else model
             candidates.append(Candidate(str(name), found, length, ready, counts))
-        request = Request(candidates, tasks, settings, replicas, max_tokens, tokenizer)
+        request = Request(candidates, dict(tasks), settings, replicas, tokenizer)
         on_rank = partial(_on_rank, request, device, shared_folder)
         return run_on_ranks(on_rank, replicas * settings.ranks, _PRELOAD)
 
@@ -87,7 +88,6 @@ def _checked_model(
 def _as_tokens(
     texts: Mapping[str, Text],
     tokenizer: AnyTokenizer | None,
-    max_tokens: int | None,
     folder: Path,
     made: _Tokenised,
 ) -> dict[str, TokenText]:
@@ -97,7 +97,7 @@ def _as_tokens(
         if isinstance(text, FileText):
             assert tokenizer is not None
             if (key := (name, *tokenizer.contents().values())) not in made:
-                made[key] = tokenised(text, tokenizer, folder / str(len(made)), max_tokens)
+                made[key] = tokenised(text, tokenizer, folder / str(len(made)))
             text = made[key]
         ready[name] = text
     return ready

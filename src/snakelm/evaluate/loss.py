@@ -101,7 +101,8 @@ def score_text(
         chance_loss=math.log(evaluator.architecture.vocab_size),
         window=text.window,
         scored=text.scored,
-        max_tokens=text.max_tokens,
+        max_tokens=text.text.max_tokens,
+        max_documents=text.text.max_documents,
         is_whole=text.is_whole,
         skipped_records=text.text.skipped_records,
     )

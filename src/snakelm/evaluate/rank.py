@@ -9,6 +9,7 @@ from pathlib import Path
 from snakelm.core.bars import progress_bar, short_duration
 from snakelm.core.errors import UserError
 from snakelm.evaluate.evaluator import Evaluator
+from snakelm.evaluate.harness_answers import answer_task
 from snakelm.evaluate.loss import score_text
 from snakelm.evaluate.request import Candidate, Request
 from snakelm.evaluate.scores import Evaluation
@@ -34,18 +35,19 @@ def evaluate_on_rank(request: Request, device: str, shared_folder: Path) -> list
 
 
 def _evaluate(candidate: Candidate, request: Request, mesh: Mesh) -> Evaluation:
-    started, settings, texts = time.perf_counter(), request.settings, {}
+    started, settings, texts, answers = time.perf_counter(), request.settings, {}, {}
     evaluator = Evaluator(candidate.found, settings, mesh, request.tokenizer)
     for name, text in candidate.texts.items():
-        windowed = WindowedText(
-            text, evaluator.architecture, evaluator.prompting, candidate.window, request.max_tokens
-        )
-        with _token_progress(name, candidate.tokens[name], mesh) as advance:
+        windowed = WindowedText(text, evaluator.architecture, evaluator.prompting, candidate.window)
+        with _progress(name, mesh, candidate.tokens[name]) as advance:
             texts[name] = score_text(evaluator, windowed, advance)
+    for name, folder in request.tasks.items():
+        with _progress(name, mesh) as advance:
+            answers[name] = answer_task(evaluator, folder, advance)
     return Evaluation(
         model=candidate.name,
         texts=texts,
-        tasks=request.tasks.score(evaluator, candidate.window) if request.tasks else [],
+        answers=answers,
         dtype=precision_on(mesh, settings),
         quantize=evaluator.model.quantize,
         device_name=device_name(mesh.device),
@@ -57,20 +59,22 @@ def _evaluate(candidate: Candidate, request: Request, mesh: Mesh) -> Evaluation:
 
 
 @contextmanager
-def _token_progress(name: str, total: int, mesh: Mesh) -> Iterator[Callable[[float], None]]:
+def _progress(name: str, mesh: Mesh, tokens: int = 0) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes some of the `tokens`, or else a share of the work."""
     if mesh.rank > 0:
         yield lambda _: None
         return
-    started, done = time.perf_counter(), 0.0
+    started, done, total = time.perf_counter(), 0.0, tokens or 1
 
     def caption() -> str:
         rate = done / (time.perf_counter() - started)
         left = f"  ETA {short_duration(max(total - done, 0) / rate)}" if rate else ""
-        return f"{name}  {done:,.0f} of {total:,} tokens  {rate:,.0f}/s{left}"
+        amount = f"  {done:,.0f} of {tokens:,} tokens  {rate:,.0f}/s" if tokens else ""
+        return f"{name}{amount}{left}"
 
-    def advance(tokens: float) -> None:
+    def advance(more: float) -> None:
         nonlocal done
-        done += tokens
+        done += more
         update(done / total, caption)
 
     with progress_bar("Scoring") as update:

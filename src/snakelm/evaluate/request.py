@@ -2,22 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
 
 from snakelm.checkpoint.detect import FoundModel
 from snakelm.config import InferenceConfig
-from snakelm.evaluate.scores import Score
 from snakelm.evaluate.texts import TokenText
-
-if TYPE_CHECKING:
-    from snakelm.evaluate.evaluator import Evaluator
-
-
-class Tasks(Protocol):
-    """Picklable, and already checked."""
-
-    def score(self, evaluator: "Evaluator", window: int) -> list[Score]:
-        """Every rank calls it. No more than `window` tokens are to be fed together."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +22,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Request:
     candidates: list[Candidate]
-    tasks: Tasks | None
+    tasks: dict[str, Path]  # prepared
     settings: InferenceConfig
     replicas: int
-    max_tokens: int | None
     tokenizer: Path | None  # in place of each model's own

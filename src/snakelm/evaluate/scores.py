@@ -2,7 +2,9 @@
 
 import math
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
+
+from snakelm.evaluate.tasks import Answers
 
 
 class Score(BaseModel):
@@ -29,8 +31,9 @@ class TextScore(BaseModel):
     chance_loss: float  # if every token were as likely as any other
     window: int  # the most tokens that were fed together
     scored: str  # which tokens, and given what
-    max_tokens: int | None = None  # the cap on how much of the text was taken
-    is_whole: bool = True  # unless the text goes on beyond that
+    max_tokens: int | None = None  # caps on how much of the text was taken
+    max_documents: int | None = None
+    is_whole: bool = True  # unless the text goes on beyond one
     skipped_records: int = 0  # bad ones
 
     @property
@@ -66,7 +69,8 @@ class Evaluation(BaseModel):
 
     model: str  # as it was named
     texts: dict[str, TextScore]
-    tasks: list[Score]
+    tasks: list[Score] = []  # what the harness makes of the `answers`, on a host that has it
+    answers: dict[str, Answers] = Field({}, exclude=True)  # by the task's name
     dtype: str
     quantize: str | None
     device_name: str

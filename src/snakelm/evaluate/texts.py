@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 
 from snakelm.config import DataConfig
@@ -24,8 +25,16 @@ from snakelm.tokenizers.encoders import ReferenceEncoder, choose_encoder
 from snakelm.tokenizers.tokenizer import AnyTokenizer
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Capped:
+    """Only so much is taken, from the start."""
+
+    max_tokens: int | None = None  # a document is cut there, and a pair or conversation kept whole
+    max_documents: int | None = None
+
+
 @dataclass(frozen=True)
-class FileText:
+class FileText(_Capped):
     """Files that have been fetched and unpacked."""
 
     files: Sequence[CorpusFile]
@@ -33,7 +42,7 @@ class FileText:
 
 
 @dataclass(frozen=True)
-class TokenText:
+class TokenText(_Capped):
     """Token files from the model's own tokenizer, or a part of them."""
 
     prefix: Path
@@ -69,28 +78,28 @@ def held_out_for_test(prefix: Path, data: DataConfig, sample_tokens: int) -> Tok
     return TokenText(prefix, test, data.unit, tuple(cuts)) if test else None
 
 
-def tokenised(
-    text: FileText, tokenizer: AnyTokenizer, prefix: Path, max_tokens: int | None = None
-) -> TokenText:
-    """Written to `prefix`. Documents are read only until they have more than `max_tokens`."""
+def tokenised(text: FileText, tokenizer: AnyTokenizer, prefix: Path) -> TokenText:
+    """Written to `prefix`. Documents are read only until they exceed a cap."""
+    tokenise = _tokenised_records if text.data.records else _tokenised_documents
+    made = tokenise(text, tokenizer, prefix)
+    return replace(made, max_tokens=text.max_tokens, max_documents=text.max_documents)
+
+
+def _tokenised_records(text: FileText, tokenizer: AnyTokenizer, prefix: Path) -> TokenText:
     data = text.data
-    if data.pairs:
-        made = tokenize_pairs(text.files, tokenizer, prefix, data)
-    elif data.chat:
+    if data.chat:
         reading = Reading.of(data)
         chats = ChatTokenising(
             text.files, tokenizer, data.text_key, reading=reading, chat=data.chat
         )
         made = chats.write(prefix)
     else:
-        return _tokenised_documents(text, tokenizer, prefix, max_tokens)
+        made = tokenize_pairs(text.files, tokenizer, prefix, data)
     skipped = sum(count for reason, count in made.dropped.items() if reason != EMPTY)
     return TokenText(prefix, unit=data.unit, skipped_records=skipped)
 
 
-def _tokenised_documents(
-    text: FileText, tokenizer: AnyTokenizer, prefix: Path, max_tokens: int | None
-) -> TokenText:
+def _tokenised_documents(text: FileText, tokenizer: AnyTokenizer, prefix: Path) -> TokenText:
     (encoder, _), reading, tally = choose_encoder(tokenizer), Reading.of(text.data), Tally()
     text_bytes, is_blank, key = array("q"), True, text.data.text_key
     with (
@@ -104,7 +113,8 @@ def _tokenised_documents(
             writer.add(ids, lengths[lengths > 0])
             text_bytes.extend(len(d.encode()) for d, n in zip(batch, lengths, strict=True) if n)
             is_blank = is_blank and not any(map(str.strip, batch))
-            if max_tokens and writer.tokens > max_tokens and not is_blank:
+            has_more = writer.documents > (text.max_documents or inf)
+            if not is_blank and (has_more or writer.tokens > (text.max_tokens or inf)):
                 break
     if is_blank:
         problem = f"there is no text in {name_files(text.files)}. Check the source."

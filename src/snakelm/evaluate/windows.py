@@ -23,17 +23,10 @@ class Document(NamedTuple):
 
 
 class WindowedText:
-    """Its first `max_tokens`. A document is cut there, and a pair or conversation kept whole."""
-
     def __init__(
-        self,
-        text: TokenText,
-        architecture: Architecture,
-        prompting: Prompting,
-        window: int,
-        max_tokens: int | None = None,
+        self, text: TokenText, architecture: Architecture, prompting: Prompting, window: int
     ) -> None:
-        self.text, self.window, self.max_tokens = text, window, max_tokens
+        self.text, self.window = text, window
         self._architecture, self._prompting = architecture, prompting
         self.is_whole = True  # known once it has been read
         if text.unit != "documents" and architecture.config.has_encoder != (text.unit == "pairs"):
@@ -61,11 +54,11 @@ class WindowedText:
 
     def __iter__(self) -> Iterator[Document]:
         tokens, numbers = self.text.open()
-        room = self.max_tokens or sys.maxsize
+        room, left = self.text.max_tokens or sys.maxsize, self.text.max_documents or sys.maxsize
         for number, parts in zip(numbers, self._read(tokens, numbers), strict=True):
             if not (size := sum(map(len, parts))):
                 continue
-            if room <= 0:
+            if room <= 0 or not left:
                 self.is_whole = False
                 return
             for part in filter(len, parts):
@@ -75,7 +68,7 @@ class WindowedText:
             else:
                 make = self._pair if self.text.unit == "pairs" else self._conversation
                 yield Document(make(*parts))
-            room -= size
+            room, left = room - size, left - 1
 
     def _read(self, tokens: TokenFile, numbers: range) -> Iterator[list[np.ndarray]]:
         if self.text.unit == "pairs":
