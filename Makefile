@@ -90,6 +90,7 @@ bench: .venv/bench-installed
 	$(BIN)/python benchmarks/scaling.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/muon.py
 	$(BIN)/python benchmarks/decoding.py --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/evaluation.py
 	$(BIN)/python benchmarks/busy.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/startup.py --rounds $(ROUNDS)
 

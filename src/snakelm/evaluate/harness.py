@@ -130,6 +130,10 @@ def _harness(task: Task, store: Path) -> Iterator[None]:
             redirect_stdout(io.StringIO()),
             redirect_stderr(io.StringIO()),
             patch.object(datasets, "load_dataset", partial(_stored, data, datasets.load_dataset)),
+            # Either would ask a host other than the hub, or than the site's mirror of it.
+            patch.multiple(
+                datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False, USE_PARQUET_EXPORT=False
+            ),
             patch.object(datasets.fingerprint, "_CACHING_ENABLED", False),
             patch.object(env, "from_string", lru_cache(env.from_string)),  # not for each example
         ):

@@ -6,6 +6,8 @@ The harness runs only on the host that has the network and the extra. A compute 
 2. On the host, `harness.prepare_task` fetches the data and writes the harness's requests.
 3. On the ranks, `harness_answers.answer_task` reads those, and nothing else, and gives `Answers`.
 4. On the host again, and with no network, `harness.score_task` has the harness score the answers.
+
+The first two and the last run in the host's own Python, never in a runtime's image.
 """
 
 import hashlib
