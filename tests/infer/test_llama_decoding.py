@@ -131,3 +131,19 @@ def test_the_gemms_of_ranks_that_share_kv_heads():
         "logits": (48, 192, False),
     }
     assert gemms[-1].modules == ("head",)
+
+
+def test_a_kv_cache_that_is_made_in_a_graph_shares_no_memory_with_the_layers():
+    """A prompt of one token is graphed from its first step. Here the cache has an MLP's size."""
+    weights = RandomWeights(LLAMA.model_copy(update={"ffn_size": 12 * LLAMA.kv_heads * 16}))
+    prompting = weights.architecture.prompting(None)
+    prompting.end_ids.clear()
+    graphed, eager = (
+        Decoder(
+            load(weights),
+            InferenceConfig(max_new_tokens=11, graph=graph),
+            LogitsProcessors(prompting),
+        ).complete([[17]])
+        for graph in (True, False)
+    )
+    assert graphed == eager

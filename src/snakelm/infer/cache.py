@@ -27,8 +27,9 @@ class KVCache:
 
     def store(self, layer: int, key: Tensor, value: Tensor, slots: Tensor) -> None:
         if layer not in self.layers:
-            _, heads, _, size = key.shape
-            self.layers[layer] = key.new_empty(2, heads, self.spare_slot + 1, size)
+            shape = 2, key.size(1), self.spare_slot + 1, key.size(3)
+            # In a `CpuGraph`, `new_empty` would give memory that each replay overwrites.
+            self.layers[layer] = torch.empty(shape, dtype=key.dtype, device=key.device)
         paged_attention.store(self.layers[layer], key, value, slots)
 
 

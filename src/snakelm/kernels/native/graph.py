@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 from snakelm.kernels.native import library
 from snakelm.kernels.native.rows import REPLACEMENTS
 
-_ALLOCATING = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+_POOLED = {"empty_like", "new_empty", "new_empty_strided"}
+_LASTING = {"empty", "empty_strided"}
 _DESCRIPTIONS = (int, torch.Size, torch.dtype, torch.device)
 _READING = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
 
@@ -27,8 +28,8 @@ _READING = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__in
 class CpuGraph(TorchFunctionMode):
     """As in a CUDA graph, what the host decided while it recorded stays decided.
 
-    And as there, an empty tensor that is made meanwhile has the memory of earlier ones. So it
-    holds nothing from one replay to the next.
+    And as there, an empty tensor that is made like another has the memory of earlier ones. So it
+    holds nothing from one replay to the next. One from `torch.empty` has its own, and does.
     """
 
     def __init__(self) -> None:
@@ -58,9 +59,9 @@ class CpuGraph(TorchFunctionMode):
             with self:
                 if (result := REPLACEMENTS[function](*args, **kwargs)) is not None:
                     return result
-        if isinstance(result := function(*args, **kwargs), _DESCRIPTIONS):
+        if isinstance(result := function(*args, **kwargs), _DESCRIPTIONS) or name in _LASTING:
             return result
-        if name in _ALLOCATING:
+        if name in _POOLED:
             return self._pool.like(result)
         if result is None or _is_in_place(name) or kwargs.get("out") is not None:
             self._calls.append(partial(function, *args, **kwargs))
