@@ -1,5 +1,7 @@
 """Generating on stand-ins, which have no masked attention kernel and fail every capture."""
 
+import weakref
+
 import pytest
 import torch
 from dcu.stand_ins import BW1000, DEVICE, Z100, plugged_in
@@ -9,6 +11,7 @@ from snakelm.config import InferenceConfig
 from snakelm.hardware.device import DTYPES, card_of
 from snakelm.hardware.precision import inference_precision
 from snakelm.infer import decoding, forward
+from snakelm.infer.gemm import race
 from snakelm.infer.gemm.race import time_shapes
 from snakelm.infer.gemm.shapes import Shape, Workload
 from snakelm.infer.graph import probe_graph
@@ -93,3 +96,17 @@ def test_the_race_times_few_rows_in_a_graph_and_survives_a_failed_capture():
             (timing,) = time_shapes([Shape("up", rows, 32, 8)], DEVICE, torch.float32, 1)
             assert list(timing.milliseconds) == ["linear", "transposed"]
             assert runtime.captures == captures
+
+
+def test_the_race_keeps_what_its_graphs_read(monkeypatch):
+    """A real graph has only addresses, and the next capture returns freed memory to the driver."""
+    is_alive = set()
+
+    def record(function, device):
+        call = weakref.ref(function.args[0])  # which alone holds a slice's weight
+        return lambda: is_alive.add(call() is not None), None
+
+    monkeypatch.setattr(race, "record", record)
+    with plugged_in(Z100):
+        list(time_shapes([Shape("up", 1, 32, 8)], DEVICE, torch.float32, 1))
+    assert is_alive == {True}

@@ -152,16 +152,16 @@ class _Race:
                 del self._methods[name]
         if not calls:
             raise UserError(f"no method computes {part.name} rightly here. Try another dtype.")
-        burst = 1
+        burst, timed = 1, dict(calls)  # a graph does not keep its weights alive, but `calls` does
         if self._device.type == "cuda" and part.m <= _MOST_GRAPHED_ROWS:
             # Decoding replays a graph. Timed eagerly, the method with the least Python would win.
             burst = max(self._copies, _FEWEST_GRAPHED_CALLS)
             for name, each in calls.items():
-                calls[name], _ = record(partial(_repeated, each, burst), self._device)
+                timed[name], _ = record(partial(_repeated, each, burst), self._device)
         best = dict.fromkeys(calls, math.inf)
         # They take turns, so that a busy spell does not decide.
         for _, name in itertools.product(range(_ROUNDS if len(calls) > 1 else 1), calls):
-            seconds = seconds_per_call(calls[name], x.device, _ROUND_SECONDS) / burst
+            seconds = seconds_per_call(timed[name], x.device, _ROUND_SECONDS) / burst
             best[name] = min(best[name], seconds)
         return best, tuned
 
