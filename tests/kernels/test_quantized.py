@@ -14,6 +14,7 @@ from snakelm.infer.generate import generate
 from snakelm.infer.loading import load_model
 from snakelm.infer.quantizing import quantized_part
 from snakelm.kernels.linear import METHODS, available_methods
+from snakelm.kernels.native import library
 from snakelm.kernels.quantized import (
     BITS,
     Quantized,
@@ -168,8 +169,9 @@ def test_a_quantised_model_gives_the_same_tokens_on_any_layout(tmp_path):
     ("stored", "wanted", "held"), [(8, None, "int8"), (4, "int8", "int4"), (8, "int4", "int4")]
 )
 def test_a_quantised_checkpoint_keeps_its_numbers_unless_fewer_bits_are_wanted(
-    stored, wanted, held, tmp_path
+    stored, wanted, held, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv(library.SWITCH, "0")  # the kernels in C round their input
     write_sat(tmp_path, tp=2, bits=stored)
     source = find_model(tmp_path, assumed={"heads": 4}).open()
     model = load(source, wanted)
@@ -182,7 +184,7 @@ def test_a_quantised_checkpoint_keeps_its_numbers_unless_fewer_bits_are_wanted(
             expected = again.dequantize(torch.float32)
         layer = model.stage.get_submodule(name)
         found = layer.multiply(torch.eye(len(box[1])), layer.weight, None).T
-        torch.testing.assert_close(found, expected, atol=0, rtol=3e-7)
+        assert torch.equal(found, expected)
 
 
 @pytest.mark.slow
