@@ -36,7 +36,7 @@ def complete_greedily(
     """
     prompting = source.architecture.prompting(tokenizer)
     lines = [prompting.prepare(prompt) for prompt in prompts]
-    # Dealt out by length, so that a batch has little padding and the replicas finish together.
+    # Dealt out by length, so that the replicas finish together.
     rows = sorted(range(len(lines)), key=lambda row: -len(lines[row]))
     index, shards = mesh.shard("samples")
     rows = rows[index::shards]

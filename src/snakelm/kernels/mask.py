@@ -47,10 +47,8 @@ class AttentionMask(NamedTuple):
     def masked(self, rows: range, columns: range, device: torch.device) -> Tensor:
         """Of a causal mask: [rows, columns], or [batch, 1, rows, columns]."""
         keys = torch.arange(columns.start, columns.stop, device=device)
-        queries = torch.arange(self.past + rows.start, self.past + rows.stop, device=device)[
-            :, None
-        ]
-        masked = keys > queries
+        queries = torch.arange(self.past + rows.start, self.past + rows.stop, device=device)
+        masked = keys > queries[:, None]
         if self.context is not None:
             context = self.context.to(device, non_blocking=True)
             masked = masked & (keys >= context[:, None, None, None])

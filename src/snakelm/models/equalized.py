@@ -66,6 +66,7 @@ class Equalized:
         if (mlp, whole) not in self._last_units:
             up = self._source.read(name, (range(2 * whole.start, 2 * whole.stop), columns))
             inputs = self.input_squares(name, columns)
+            assert inputs is not None  # an MLP follows a norm
             # A matmul might round differently with another number of rows.
             halves = [(up[block].float().square() * inputs).sum(1) for block in row_blocks(up)]
             squares = torch.cat(halves).double().view(-1, size, 2).prod(2)

@@ -15,9 +15,8 @@ import numpy as np
 import orjson
 from tokenizers import Regex, pre_tokenizers
 
-from snakelm.tokenizers.classes import QWEN_WORDS
+from snakelm.tokenizers.classes import LLAMA3_WORDS, QWEN_WORDS
 
-LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _DIGITS = {"type": "Digits", "individual_digits": True}
 _SPLITS = [
     {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}

@@ -95,10 +95,8 @@ def _described(tensor: Tensor) -> list[int]:
     """As `Array` in vectors.h."""
     if tensor.dim() > _MOST_AXES:
         raise ValueError(f"a kernel cannot take a tensor in the shape {tensor.shape}")
-    unused, strides = (
-        [0] * (_MOST_AXES - tensor.dim()),
-        map(tensor.itemsize.__mul__, tensor.stride()),
-    )
+    unused = [0] * (_MOST_AXES - tensor.dim())
+    strides = map(tensor.itemsize.__mul__, tensor.stride())
     start = _ARRAY, tensor.data_ptr(), _TYPES.get(tensor.dtype, -1)
     return [*start, *tensor.shape, *unused, *strides, *unused]
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Config = TypeVar("Config", bound=ModelConfig)
 
-_MODULES = {
+_MODULES: dict[str, tuple[str, ...]] = {
     "tokens": ("token_embd",),
     "positions": ("position_embd",),
     "attention_norm": ("attn_norm",),

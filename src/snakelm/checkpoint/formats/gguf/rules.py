@@ -11,14 +11,13 @@ from typing import Any, NoReturn
 
 from snakelm.core.console import warn
 from snakelm.core.errors import UserError
-from snakelm.tokenizers.classes import QWEN_WORDS
+from snakelm.tokenizers.classes import LLAMA3_WORDS, QWEN_WORDS
 from snakelm.tokenizers.piece_export import EXTRA_SPACES, SPACE, all_merges
 
 Description = dict[str, Any]
 
 BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
-_LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 TEKKEN_WORDS = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
@@ -30,8 +29,8 @@ _PRE: dict[tuple[tuple[str, ...], bool], str] = {
     ((_WORDS,), False): "gpt-2",
     (("Digits", _WORDS), False): "smollm",
     ((f"Split at {QWEN_WORDS}", _BYTES), False): "qwen2",
-    ((f"Split at {_LLAMA3_WORDS}", _BYTES), True): "llama-bpe",
-    ((f"Split at {_LLAMA3_WORDS}", _BYTES), False): "dbrx",
+    ((f"Split at {LLAMA3_WORDS}", _BYTES), True): "llama-bpe",
+    ((f"Split at {LLAMA3_WORDS}", _BYTES), False): "dbrx",
     ((f"Split at {TEKKEN_WORDS}", _BYTES), True): "tekken",
 }
 _PREFIX, _SQUEEZE, _ESCAPE = "a leading space", "remove_extra_whitespaces", "escaped spaces"
