@@ -86,6 +86,7 @@ soak: setup .venv-cuda/installed .venv-llama/installed
 ROUNDS ?= 3
 bench: .venv/bench-installed
 	$(BIN)/python benchmarks/preprocess_scale.py --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/cleaning.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/training.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/scaling.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/muon.py

@@ -18,6 +18,7 @@ dependencies:
       - pyarrow==25.0.1
       - pydantic==2.14.4
       - pyyaml==6.0.5
+      - rensa==0.5.0
       - requests==2.34.2
       - rich==15.0.0
       - safetensors==0.8.0

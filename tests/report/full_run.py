@@ -81,6 +81,14 @@ def write_corpora(run, text, foreign=False):
     }
     other = own | dict.fromkeys(("bytes_per_token", "dropped", "replaced_surrogates"))
     other |= {"name": "p", "weight": 0.25, "documents": 10, "tokens": 4000, "epochs": 6.5}
+    example = {"document": 9, "text": text, "original": {"document": 2, "text": text}}
+    rules = [{"reason": text, "dropped": 7, "examples": [example]}, {"reason": "no", "dropped": 0}]
+    own["cleaned"] = {"documents": 109, "rules": rules, "seconds": 1.5}
+    own["overlap"] = {
+        "validation": {"documents": 8, "compared": 4, "in_training": 3},
+        "test": {"documents": 2, "compared": 2, "in_training": 0},
+        "training_compared": 0.5,
+    }
     other["stages"] = [{"from_step": 1, "weight": 0.0}, {"from_step": 6, "weight": 0.5}]
     DataSummary(corpora=[own, other] if foreign else [own]).write(DataSummary.path(run.folder))
 

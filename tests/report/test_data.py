@@ -48,6 +48,15 @@ def test_the_page_shows_each_data_set_as_text(blend):
     assert "hush" not in page.html
 
 
+def test_the_page_shows_what_cleaning_dropped_and_what_leaks(blend):
+    sections = Page(blend.report.read_text()).sections
+    assert f"Document 9{MARKUP} Copy of 2{MARKUP}" in sections["cleaning"]
+    assert f"{MARKUP}7 6.4%" in sections["cleaning"]
+    leak = f"3 of 4 validation documents (a sample of 8) of {MARKUP} also occur in the training"
+    assert leak in sections["data"] and "50.0% of that share was compared" in sections["data"]
+    assert "test documents" not in sections["data"]
+
+
 def test_parquet_keeps_the_data_sets_typed(blend):
     for path in (blend.metrics_table, blend.results.metrics_table):
         (row,) = (row for row in pq.read_table(path).to_pylist() if row["mode"] == "measured")

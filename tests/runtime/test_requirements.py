@@ -32,7 +32,7 @@ def test_an_image_gets_what_a_worker_needs_but_torch():
 
 
 @pytest.mark.parametrize(
-    ("name", "left_out"), [("worker.yaml", set()), ("host.yaml", {"torch", "gigatoken"})]
+    ("name", "left_out"), [("worker.yaml", set()), ("host.yaml", {"torch", "gigatoken", "rensa"})]
 )
 def test_an_environment_pins_each_dependency_within_its_range(name, left_out):
     pinned = pins(name)

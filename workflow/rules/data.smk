@@ -65,6 +65,40 @@ rule decompress:
         "launch decompress {resources.for_run} {log:q} --entry {wildcards.key}"
 
 
+rule clean_shard:
+    input:
+        steps["clean_shard"].inputs,
+    output:
+        steps["clean_shard"].outputs,
+    log:
+        steps["clean_shard"].log,
+    wildcard_constraints:
+        shard=SHARD_NAME,
+    conda:
+        ENVIRONMENT
+    threads: steps["clean_shard"].threads
+    resources:
+        **steps["clean_shard"].resources,
+    shell:
+        "launch clean_shard {resources.for_run} {log:q} --entry {wildcards.key} --shard {wildcards.shard}"
+
+
+rule clean_corpus:
+    input:
+        steps["clean_corpus"].inputs,
+    output:
+        steps["clean_corpus"].outputs,
+    log:
+        steps["clean_corpus"].log,
+    conda:
+        ENVIRONMENT
+    threads: steps["clean_corpus"].threads
+    resources:
+        **steps["clean_corpus"].resources,
+    shell:
+        "launch clean_corpus {resources.for_run} {log:q} --entry {wildcards.key}"
+
+
 rule shard:
     input:
         steps["shard"].inputs,

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -15,6 +16,7 @@ from snakelm import __version__
 from snakelm.core.errors import UserError
 
 if TYPE_CHECKING:
+    from snakelm.data.tokens.corpus import Tokenising
     from snakelm.tokenizers.tokenizer import AnyTokenizer
 
 _MOST_PARTITIONS = 4096
@@ -48,6 +50,10 @@ def preprocess(context: typer.Context) -> None:
     from snakelm.data.sources.unpack import unpack
     from snakelm.data.tokens.corpus import Tokenising
 
+    if options.dedup == "near":
+        from snakelm.data.cleaning.duplicates import minhash_library
+
+        minhash_library()
     paths = [path for source in options.input for path in corpus_paths(source, "--input")]
     tokenizer = _tokenizer(options)
     reading = Reading(options.encoding, options.skip_bad_records, options.format, options.quoting)
@@ -63,7 +69,18 @@ def preprocess(context: typer.Context) -> None:
             task, shards = Tokenising(files, tokenizer, key, options.append_eod, reading), None
             if options.partitions > 1:
                 shards = _shard_folder(output, paths, options, tokenizer)
+            if options.dedup:
+                task = _deduplicated(task, options, shards or Path(tempfile.mkdtemp(dir=scratch)))
             task.write(output, options.partitions, shards)
+
+
+def _deduplicated(task: "Tokenising", options: argparse.Namespace, folder: Path) -> "Tokenising":
+    from snakelm.config.clean import CleanConfig
+    from snakelm.data.cleaning.corpus import Cleaning
+
+    settings = CleanConfig(dedup=options.dedup)
+    cleaning = Cleaning(task.files, settings, task.key, task.reading, threads=options.workers)
+    return replace(task, kept=cleaning.write(folder / "cleaned", options.partitions))
 
 
 def _shard_folder(
@@ -84,6 +101,7 @@ def _shard_folder(
             options.members,
             options.format,
             options.quoting,
+            options.dedup,
             tokenizer.end_id,
         ]
     )
@@ -148,6 +166,7 @@ def _parser() -> _Parser:
     add("--format", choices=["text", "jsonl", "json", "csv", "tsv"], help="default: detected")
     add("--quoting", choices=["csv", "none"], help="whether quotes enclose the fields of a table")
     add("--skip-bad-records", action="store_true", help="count and leave out, instead of stopping")
+    add("--dedup", choices=["exact", "near"], help="keep only the first copy of each document")
     add("--append-eod", action="store_true", help="end each document with the end token")
     kinds = ["GPT2BPETokenizer", "HuggingFaceTokenizer", "SentencePieceTokenizer"]
     add("--tokenizer-type", choices=kinds)

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from snakelm.config.chat import ChatConfig, ChatSetting
+from snakelm.config.clean import CleanConfig
 from snakelm.config.section import Section
 from snakelm.config.tokenizer import TokenizerConfig as TokenizerConfig
 from snakelm.config.tokenizer import TokenizerFiles as TokenizerFiles
@@ -65,8 +66,11 @@ class SourceConfig(Section):
 
 
 class _DataSet(SourceConfig):
+    clean: CleanConfig | None = None
+    """Documents to drop before tokenising. Each data set of a blend is cleaned by itself, and an
+    entry's own section, which may be `{}`, takes the place of `data.clean`."""
     shards: Annotated[int, Field(ge=1, le=MOST_SHARDS)] | None = None
-    """How many jobs tokenise the corpus. Unset: one for each GiB, up to 64."""
+    """How many jobs clean and tokenise the corpus. Unset: one for each GiB, up to 64."""
     credit: str | None = None
     """Whom the corpus is owed to."""
     prefix: str | None = None
@@ -77,7 +81,14 @@ class _DataSet(SourceConfig):
         keys = {"encoding", "format", "quoting", "bad_records", "shards"}
         if self.prefix and (idle := self.model_dump(include=keys, exclude_defaults=True)):
             raise ValueError(f"prefix names finished token files, so leave out {', '.join(idle)}")
+        if self.prefix and self.cleaning:
+            raise ValueError("prefix names finished token files, so leave out clean")
         return self
+
+    @property
+    def cleaning(self) -> CleanConfig | None:
+        """`clean`, unless it asks for nothing."""
+        return self.clean if self.clean and self.clean.does_anything else None
 
 
 class BlendPart(_DataSet):
@@ -124,8 +135,15 @@ class DataConfig(_DataSet):
             return self
         if self.records:
             raise ValueError(f"{self.unit} cannot be blended. Name all their files in one source")
-        if own := self.model_dump(include=set(_DataSet.model_fields), exclude_defaults=True):
+        keys = _DataSet.model_fields.keys() - {"clean"}
+        if own := self.model_dump(include=keys, exclude_defaults=True):
             raise ValueError(f"beside a blend, give {', '.join(own)} in each of its entries")
+        for number, part in enumerate(self.blend if self.cleaning else ()):
+            if part.prefix and not part.clean:
+                raise ValueError(
+                    f"blend.{number} names finished token files, which cannot be cleaned. Give "
+                    "that entry `clean: {}`"
+                )
         if math.isinf(sum(self.weights)):
             raise ValueError("the blend's weights are too large to add up")
         if not any(self.weights):
@@ -156,6 +174,8 @@ class DataConfig(_DataSet):
             raise ValueError(
                 f"{self.unit} are made from a dataset or source, and not from token files"
             )
+        if self.records and self.cleaning:
+            raise ValueError(f"clean is for documents, and not for {self.unit}. Leave it out")
         if self.validation_source and self.split != DataConfig.model_fields["split"].default:
             raise ValueError(f"give either split or {self.validation_key}")
         return self
@@ -174,7 +194,11 @@ class DataConfig(_DataSet):
         if self.blend is None:
             return [self]
         return [
-            DataConfig(**part.model_dump(exclude={"weight"}), split=self.split)
+            DataConfig(
+                **part.model_dump(exclude={"weight", "clean"}),
+                clean=part.clean or self.clean,
+                split=self.split,
+            )
             for part in self.blend
         ]
 

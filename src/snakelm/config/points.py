@@ -74,6 +74,8 @@ def _point(run: RunConfig, layout: str | None, micro_batch_size: int) -> Point:
                 f"({parallel.pipeline}) times over. Change that layout, or leave it out."
             )
     values = run.model_dump(include={"model", "data", "tokenizer", "train", "parallel"})
+    if run.decontaminates:  # else it would not find the run's token files
+        values["evaluate"] = run.evaluate.model_dump(include={"texts", "tasks"})
     values["parallel"]["data"] = replicas
     values["train"] |= {
         "steps": run.sweep.steps,

@@ -217,6 +217,13 @@ class RunConfig(Section):
         return self.scores_test_share or self.evaluate.lists_anything
 
     @property
+    def decontaminates(self) -> bool:
+        """Whether its token files depend on the texts and tasks of `evaluate`."""
+        return any(
+            p.clean and p.clean.decontaminate for p in (self.data.parts if self.data else ())
+        )
+
+    @property
     def scoring(self) -> InferenceConfig:
         """How one replica holds the model in evaluation."""
         keys = {"tensor", "pipeline", "dtype", "quantize"}
@@ -339,6 +346,8 @@ class RunConfig(Section):
         for key in ("starting_weights", "checkpoints") if self.data is None else ():
             if getattr(self.evaluate, key):
                 yield f"evaluate.{key} is for a curve over training, which needs a `data` section"
+        if self.decontaminates and not self.evaluate.lists_anything:
+            yield "data.clean.decontaminate needs something in evaluate.texts or evaluate.tasks"
 
     def _vocabulary_conflicts(self) -> Iterator[str]:
         has_text = self.trains and all(part.corpus.source for part in self.parts)

@@ -53,6 +53,12 @@ class DataStore:
         key = _key(_corpus_name(data), self.version, *settings)
         return self.root / "corpora" / key / "files.json"
 
+    def cleaned(self, run: RunConfig) -> Path:
+        """The record of what `data.clean` drops from one data set."""
+        settings = _document_settings(run, self.version)
+        key = _key(_corpus_name(run.corpus), self.version, "cleaned", settings)
+        return self.root / "cleaned" / key / "cleaned.json"
+
     def tokenizer(self, tokenizer: TokenizerConfig) -> Path:
         """The folder that `Tokenizer.load` reads."""
         name = tokenizer if isinstance(tokenizer, str) else "own"
@@ -71,7 +77,7 @@ class DataStore:
         data = run.corpus
         if data.prefix is not None:
             return Path(data.prefix).expanduser()
-        settings = _corpus_settings(data, self.version), _vocabulary_settings(run, self.version)
+        settings = _document_settings(run, self.version), _vocabulary_settings(run, self.version)
         start = ["start token"] if run.prepends_start_token else []
         key = _key(_corpus_name(data), self.version, *settings, *start)
         return self._entry("tokens", key) / "text_document"
@@ -120,6 +126,8 @@ class DataStore:
                 "decompress": self.decompressed(run.data).parent,
                 "preprocess": self.token_prefix(run).parent,
             }
+        if run.data and run.data.source is not None and run.data.cleaning:
+            entries["clean_corpus"] = self.cleaned(run).parent
         if run.evaluate.lists_anything:
             entries["download_evaluation"] = self.evaluation(run).parent
         return entries
@@ -266,6 +274,16 @@ def _corpus_settings(data: DataConfig, version: int) -> object:
     return _source_settings(data, version), *reading_settings(data)
 
 
+def _document_settings(run: RunConfig, version: int) -> object:
+    """All that determines the documents which one data set gives to a tokenizer."""
+    corpus, section = _corpus_settings(run.corpus, version), run.evaluate
+    if not run.decontaminates:
+        return corpus
+    texts = {name: _corpus_settings(text.data, version) for name, text in section.texts.items()}
+    files = [Path(task).expanduser() for task in section.tasks if task.endswith((".yaml", ".yml"))]
+    return corpus, texts, section.tasks, [*map(stamp, files)]
+
+
 def _source_settings(data: DataConfig, version: int) -> object:
     held_out = [_identity(data.validation_source, version)] if data.validation_source else []
     return _identity(data.source or "", version), (data.sha256 or "").lower(), *held_out
@@ -287,7 +305,8 @@ def _optional_settings(data: DataConfig) -> list[object]:
     chat = data.chat and data.chat.signature()
     keys = {"encoding", "format", "quoting", "bad_records"}
     reading = data.model_dump(include=keys, exclude_defaults=True)
-    return [settings for settings in (pairs, chat, reading) if settings]
+    clean = data.cleaning and {"clean": data.cleaning.model_dump(exclude_defaults=True)}
+    return [settings for settings in (pairs, chat, reading, clean) if settings]
 
 
 def _tokenizer_files(tokenizer: TokenizerConfig) -> dict[str, str]:
@@ -297,7 +316,7 @@ def _tokenizer_files(tokenizer: TokenizerConfig) -> dict[str, str]:
 def _vocabulary_settings(run: RunConfig, version: int) -> object:
     if not isinstance(run.tokenizer, TrainedVocabulary):
         return _tokenizer_settings(run.tokenizer)
-    corpora = [_corpus_settings(part.corpus, version) for part in run.whole.parts]
+    corpora = [_document_settings(part, version) for part in run.whole.parts]
     return run.tokenizer.model_dump(), corpora
 
 

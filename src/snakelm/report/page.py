@@ -9,6 +9,7 @@ from snakelm.data.tokens.summary import CorpusSummary
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.report import wording
 from snakelm.report.charts import loss_chart, scores_chart, throughput_chart
+from snakelm.report.held_out import leak_notices
 from snakelm.report.html import render_sections
 from snakelm.report.results import Results
 from snakelm.report.schema import Metrics
@@ -19,6 +20,7 @@ SECTIONS = {
     "loss": "Loss",
     "changes": "Settings that changed",
     "data": "Data",
+    "cleaning": "Cleaning",
     "throughput": "Throughput",
     "time": "Where the time goes",
     "prediction": "Predicted and measured",
@@ -67,6 +69,7 @@ def render_page(results: Results, metrics: Metrics) -> str:
         "scores_chart": scores_chart(history) if history.scores else None,
         "throughput_chart": throughput_chart(history, speed) if speed else None,
         "length_bars": [_length_bars(corpus) for corpus in results.corpora],
+        "leaks": leak_notices(results.run, results.corpora),
         "matmuls": matmuls,
         "beats_the_ceiling": any(r.share > 1 for row in matmuls.values() for r in row.values()),
         "run_file": dump_run(results.run),

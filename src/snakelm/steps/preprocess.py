@@ -17,6 +17,7 @@ from snakelm.data.tokens.origin import Origin, describe_fetched
 from snakelm.data.tokens.pairs import tokenize_pairs
 from snakelm.data.tokens.shards import awaited_shards, shard_count, shard_folder
 from snakelm.data.tokens.summary import EMPTY, Tokenised
+from snakelm.steps.clean_corpus import cleaned_inputs, kept_documents
 from snakelm.steps.decompress import corpus_files
 from snakelm.steps.registry import Job, Step
 from snakelm.steps.resources import (
@@ -45,7 +46,13 @@ def tokenising_of(run: RunConfig, store: DataStore, files: list[CorpusFile]) -> 
     kind: Any = partial(ChatTokenising, chat=data.chat) if data.chat else Tokenising
     start = tokenizer.template.before if run.prepends_start_token else ()
     return kind(
-        files, tokenizer, data.text_key, reading=Reading.of(data), checksums=True, start_ids=start
+        files,
+        tokenizer,
+        data.text_key,
+        reading=Reading.of(data),
+        checksums=True,
+        start_ids=start,
+        kept=kept_documents(run, store),
     )
 
 
@@ -98,7 +105,7 @@ def token_inputs(job: Job) -> list[Path]:
 
 
 def tokenising_inputs(job: Job) -> list[Path]:
-    return [job.store.decompressed(job.part.corpus), tokenizer_file(job)]
+    return [*cleaned_inputs(job, job.part), tokenizer_file(job)]
 
 
 def _inputs(job: Job) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from snakelm.checkpoint.manifest import list_checkpoints
@@ -16,8 +17,10 @@ from snakelm.data.readers.conversations import ConversationFields
 from snakelm.data.readers.documents import read_documents, read_records
 from snakelm.data.readers.reading import Reading, Tally
 from snakelm.data.store import DataStore
+from snakelm.data.tokens.cleaned import Kept
 from snakelm.data.tokens.pairs import read_pairs
 from snakelm.data.vocabulary import saved_once
+from snakelm.steps.clean_corpus import cleaned_inputs, kept_documents
 from snakelm.steps.decompress import corpus_files
 from snakelm.steps.registry import Step
 from snakelm.steps.resources import Resources, as_long_as_allowed
@@ -58,8 +61,10 @@ def _train(run: RunConfig, store: DataStore) -> Tokenizer:
     setting, started = run.tokenizer, time.perf_counter()
     assert isinstance(setting, TrainedVocabulary)
     corpora = [(part, part_files(corpus_files(part, store))[0]) for part in run.parts]
+    kept = [kept_documents(part, store) for part in run.parts]
     with byte_progress("Sampling", sum(total_bytes(files) for _, files in corpora)) as advance:
-        texts = (t for part, files in corpora for f in files for t in _texts(part, f, advance))
+        each = (_texts(*corpus, own, advance) for corpus, own in zip(corpora, kept, strict=True))
+        texts = chain.from_iterable(each)
         passages = sample_passages(texts, 1e6 * setting.sample_megabytes)
     megabytes = sum(len(passage.encode()) for passage in passages) / 1e6
     say(
@@ -71,7 +76,15 @@ def _train(run: RunConfig, store: DataStore) -> Tokenizer:
     return tokenizer
 
 
-def _texts(run: RunConfig, file: CorpusFile, advance: Advance) -> Iterator[str]:
+def _texts(
+    run: RunConfig, files: list[CorpusFile], kept: Kept | None, advance: Advance
+) -> Iterator[str]:
+    if kept:
+        return kept.read_shard(files, run.corpus.text_key, 0, 1, advance, Reading.of(run.corpus))
+    return (text for file in files for text in _texts_of_file(run, file, advance))
+
+
+def _texts_of_file(run: RunConfig, file: CorpusFile, advance: Advance) -> Iterator[str]:
     data, reading = run.corpus, Reading.of(run.corpus)
     if data.chat and not data.chat.lead_sentences:
         fields = ConversationFields.of(data.text_key, reading, Tally())
@@ -93,6 +106,6 @@ STEP = Step(
     run_step,
     place="cpu",
     outputs=["vocabularies/{key}/tokenizer_config.json"],
-    inputs=lambda job: [job.store.decompressed(part.corpus) for part in job.run.parts],
+    inputs=lambda job: [path for part in job.run.parts for path in cleaned_inputs(job, part)],
     resources=Resources(threads=16, memory_gb=_memory_gb, minutes=as_long_as_allowed),
 )

@@ -17,6 +17,7 @@ from snakelm.core.ranks import current_rank
 from snakelm.core.stop import catch_stop_signals
 from snakelm.data.store import with_held_out
 from snakelm.data.tokens.indexed import TokenFile, joint_fingerprint
+from snakelm.data.tokens.overlap import find_overlap
 from snakelm.data.tokens.summary import DataSummary, summarise_data
 from snakelm.launch.torchrun import run_on_ranks
 from snakelm.tokenizers.tokenizer import load_tokenizer
@@ -91,7 +92,7 @@ def train(
         if not finished:
             finished = run_on_ranks(partial(_work, job), run.parallel.ranks, _RANK_IMPORTS)
         if finished and rank.index == 0 and not timing_only:
-            _record_result(job, corpus, files)
+            _record_result(job, corpus, files, held_out)
         return finished
 
 
@@ -129,14 +130,18 @@ def _is_finished(job: Job) -> bool:
     return True
 
 
-def _record_result(job: Job, corpus: Corpus, files: Sequence[TokenFile]) -> None:
+def _record_result(
+    job: Job, corpus: Corpus, files: Sequence[TokenFile], held_out: Sequence[TokenFile]
+) -> None:
     checkpoints, target = list_checkpoints(job.folder.checkpoints), job.run.train.target_rouge1
     checkpoint = checkpoints.get(job.run.train.steps) or checkpoints[max(checkpoints)]
     state = Manifest.read(checkpoint / MANIFEST).state
     assert state is not None
     seen = state.consumed_samples
     begun = [start for start in state.stage_bounds if start < seen]
-    summary = summarise_data(job.run, files, corpus.samples_by_data_set, seen, begun)
+    sample_tokens = job.architecture.text_length if job.data_version > 1 else 0
+    overlaps = find_overlap(job.run, files, next(iter(held_out), None), sample_tokens)
+    summary = summarise_data(job.run, files, corpus.samples_by_data_set, seen, begun, overlaps)
     summary.write(DataSummary.path(job.folder))
     ranges = ranges_in(state, job.folder.events("pretrain"))
     write_used_config(job.folder, job.run, ranges=ranges)

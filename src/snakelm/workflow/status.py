@@ -20,6 +20,8 @@ from snakelm.workflow.runs import begun_runs
 from snakelm.workflow.slurm.commands import LiveJob, has_slurm, job_label, listed_jobs
 from snakelm.workflow.slurm.failures import failures_since
 
+_SHARD_STEPS = ("clean_shard", "shard")
+
 
 @dataclass(frozen=True)
 class RunStatus:
@@ -66,7 +68,7 @@ def has_begun_for_real(
     folder = run_folder(name)
     made = [folder.trained, folder.model, folder.generation, folder.events("pretrain")]
     made += [*folder.checkpoints.glob("*"), *(point.outcome for point in point_folders(folder))]
-    shared = {"shard", *dict(store.all_entries(run))}  # such a job may be another run's
+    shared = {*_SHARD_STEPS, *dict(store.all_entries(run))}  # such a job may be another run's
     has_job = any(step not in shared for step, _ in jobs_of(name, run, store, jobs))
     has_result = has_measured_result(folder) or any(path.exists() for path in made)
     return has_job or has_result or last_start(folder) == "cluster"
@@ -81,8 +83,9 @@ def jobs_of(
         for key in [path.name for rule, path in entries if rule == step] or [name]:
             if job := jobs.get(job_label(step, key)):
                 yield step, job
-    shards = tuple(job_label("shard", f"{path.name}_") for _, path in entries)
-    yield from (("shard", job) for label, job in jobs.items() if label.startswith(shards))
+    for step in _SHARD_STEPS:
+        shards = tuple(job_label(step, f"{path.name}_") for _, path in entries)
+        yield from ((step, job) for label, job in jobs.items() if label.startswith(shards))
     for point in point_folders(run_folder(name)):
         if job := jobs.get(job_label("sweep_point", f"{name}_{point.root.name}")):
             yield f"sweep point {point.root.name}", job
@@ -152,7 +155,8 @@ def _state_without_a_job(folder: RunFolder, step: str | None, logs: Mapping[str,
         return "complete"
     if step == "sweep" and sweep_table(folder).exists():
         return "idle after sweep"
-    if step.partition("-")[0] in ("shard", *STEPS) and step not in STEPS:  # it leaves no events
+    is_shared = step.partition("-")[0] in (*_SHARD_STEPS, "clean_corpus", *STEPS)
+    if is_shared and step not in STEPS:  # it leaves no events
         return f"idle, and was last in {step}"
     last = (read_events(folder.events(step)) or [{}])[-1]
     if last.get("status") != "failed" and (error := _error_before_any_event(folder, step, last)):

@@ -19,6 +19,7 @@ from snakelm.core.errors import UserError
 from snakelm.data.markers import CorpusFile, name_files, sole_writer, total_bytes
 from snakelm.data.readers.documents import read_shard
 from snakelm.data.readers.reading import Reading, Tally
+from snakelm.data.tokens.cleaned import Kept
 from snakelm.data.tokens.indexed import TokenFile, TokenWriter, write_tokens
 from snakelm.data.tokens.shards import Shard
 from snakelm.data.tokens.summary import EMPTY, Tokenised
@@ -41,6 +42,7 @@ class Tokenising:
     reading: Reading = field(default_factory=Reading)
     checksums: bool = False  # kept beside the files, and beside each shard
     start_ids: tuple[int, ...] = ()  # go before each document
+    kept: Kept | None = None  # by cleaning
 
     unit: ClassVar[str] = "documents"
 
@@ -62,6 +64,7 @@ class Tokenising:
             empty = remarks.dropped.pop(EMPTY, 0)
             if not writer.documents:
                 raise UserError(f"{self.nothing_found()}\n{remarks.describe()}".strip())
+            made.cleaned = self.kept.cleaned if self.kept else None
             if record:
                 made.write(Tokenised.beside(prefix))
         shutil.rmtree(folder, ignore_errors=True)
@@ -110,7 +113,8 @@ class Tokenising:
             ThreadPoolExecutor(1) as background,
         ):
             place = shard.number - 1, shard.total
-            texts = read_shard(self.files, self.key, *place, advance, self.reading, tally)
+            read = self.kept.read_shard if self.kept else read_shard
+            texts = read(self.files, self.key, *place, advance, self.reading, tally)
             pending = encoder.begin([], background)
             for batch in in_batches(texts, encoder.batch_characters // 2):
                 seen += len(batch)

@@ -23,13 +23,13 @@ class Conversations:
 
     def __init__(self, tokens: TokenFile, length: int, cuts: bool) -> None:
         self.tokens, self.length, self.cuts, pieces = tokens, length, cuts, tokens.lengths
-        self._firsts = np.append(0, 2 * np.flatnonzero(pieces[1::2] == 0) + 2)
-        self.lengths = np.add.reduceat(pieces, self._firsts[:-1], dtype=np.int64)
-        self.answer_lengths = np.add.reduceat(pieces[1::2], self._firsts[:-1] // 2, dtype=np.int64)
+        self.firsts = np.append(0, 2 * np.flatnonzero(pieces[1::2] == 0) + 2)
+        self.lengths = np.add.reduceat(pieces, self.firsts[:-1], dtype=np.int64)
+        self.answer_lengths = np.add.reduceat(pieces[1::2], self.firsts[:-1] // 2, dtype=np.int64)
         # The last token that is learnt is only a label.
-        self.needed = self.lengths - pieces[self._firsts[1:] - 2] - 1
+        self.needed = self.lengths - pieces[self.firsts[1:] - 2] - 1
         self.is_too_long = self.needed > length
-        reaches_answer = pieces[self._firsts[:-1]] <= length
+        reaches_answer = pieces[self.firsts[:-1]] <= length
         self.is_kept = reaches_answer if cuts else ~self.is_too_long
 
     @classmethod
@@ -47,11 +47,11 @@ class Conversations:
 
     def turns(self, number: int) -> list[np.ndarray]:
         """Each context and its answer, however long."""
-        return [self.tokens[at] for at in range(self._firsts[number], self._firsts[number + 1] - 2)]
+        return [self.tokens[at] for at in range(self.firsts[number], self.firsts[number + 1] - 2)]
 
     def sequences(self, numbers: range) -> range:
         """Of the token files."""
-        return range(self._firsts[numbers.start], self._firsts[numbers.stop])
+        return range(self.firsts[numbers.start], self.firsts[numbers.stop])
 
 
 class PackedSamples:

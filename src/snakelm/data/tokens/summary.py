@@ -11,7 +11,9 @@ from snakelm.config import RunConfig, RunFolder
 from snakelm.core.records import Record
 from snakelm.data.sources.source import without_secrets
 from snakelm.data.tokens.blending import shares_of
+from snakelm.data.tokens.cleaned import Cleaned
 from snakelm.data.tokens.indexed import TokenFile
+from snakelm.data.tokens.overlap import Overlap
 from snakelm.data.tokens.packing import Conversations
 
 EMPTY = "empty"  # the reason for leaving out a document that has no tokens
@@ -41,6 +43,11 @@ class Tokenised(Record):
     examples: dict[str, str] = {}  # the first error for each reason
     replaced_surrogates: int = 0
     seconds: float = 0.0
+    cleaned: Cleaned | None = None  # what this dropped is not in `dropped`
+
+    @property
+    def all_dropped(self) -> dict[str, int]:
+        return self.dropped | (self.cleaned.dropped if self.cleaned else {})
 
     @staticmethod
     def beside(prefix: Path) -> Path:
@@ -68,6 +75,8 @@ class CorpusSummary(BaseModel):
     epochs: float  # how often the run's steps pass over its training split
     answer_tokens: int | None = None  # of conversations: the assistant's, which alone are learnt
     cut: int | None = None  # conversations that lose their end to model.seq_length
+    cleaned: Cleaned | None = None  # its counts are in `dropped` too
+    overlap: Overlap | None = None  # of its held-out shares with training; None if not known
 
 
 class DataSummary(Record):
@@ -90,7 +99,8 @@ def summarise_data(
     files: Sequence[TokenFile],
     epoch_samples: Sequence[int],
     samples: int,
-    stage_starts: Sequence[int] = (),
+    stage_starts: Sequence[int],
+    overlaps: Sequence[Overlap],
 ) -> DataSummary:
     """Of a run that takes `samples` from data sets with `epoch_samples` in their training split.
 
@@ -100,8 +110,8 @@ def summarise_data(
     weights = {1: run.corpus.weights} | {stage.from_step: stage.weights for stage in begun}
     by_stage = np.array([shares_of(each) for each in weights.values()]).T
     spans = np.diff([0, *stage_starts, samples]) / samples
-    for data, tokens, shares, epoch in zip(
-        run.corpus.parts, files, by_stage, epoch_samples, strict=True
+    for data, tokens, shares, epoch, overlap in zip(
+        run.corpus.parts, files, by_stage, epoch_samples, overlaps, strict=True
     ):
         share = float(shares @ spans)
         stages = [StageShare(from_step=s, weight=w) for s, w in zip(weights, shares, strict=True)]
@@ -117,9 +127,11 @@ def summarise_data(
             tokens=count,
             bytes_per_token=made.text_bytes / count if made and made.text_bytes else None,
             lengths=_summarise_lengths(lengths),
-            dropped=made.dropped if made else None,
+            dropped=made.all_dropped if made else None,
             replaced_surrogates=made.replaced_surrogates if made else None,
             epochs=samples * share / epoch,
+            cleaned=made.cleaned if made else None,
+            overlap=overlap,
         )
         corpora.append(_as_packed(summary, Conversations.of(tokens, run)) if data.chat else summary)
     return DataSummary(corpora=corpora)

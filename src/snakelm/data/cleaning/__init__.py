@@ -1,0 +1,1 @@
+"""`data.clean`: which documents of a corpus to leave out."""
