@@ -84,7 +84,7 @@ def _match(
     are_alike: Callable[[np.ndarray, np.ndarray], np.ndarray],
     originals: np.ndarray,
 ) -> None:
-    """Each document meets the first with its key and the one before it: all pairs could be 10^12."""
+    """Each document meets the first with its key and the one before it. All pairs are too many."""
     order = keys.argsort(kind="stable")
     keys = keys[order]
     followers = np.flatnonzero(keys[1:] == keys[:-1]) + 1
