@@ -33,7 +33,7 @@ HELP, WORKFLOW = "snakelm --help", f"snakemake {RUN.metrics}"
 # Each case's command, what it must print, and its goal in seconds.
 CASES = {
     f"`{HELP}`": (HELP, "Usage", 0.5),
-    "a 1-step run through all eight steps": (WORKFLOW, "Trained 1 step", 25.0),
+    "a 1-step run through all nine steps": (WORKFLOW, "Trained 1 step", 25.0),
     "that workflow again, with nothing to do": (WORKFLOW, "Nothing to be done", 3.0),
 }
 
@@ -66,6 +66,7 @@ def set_up(folder: Path, data_dir: Path) -> None:
         model={"hidden_size": 16, "ffn_size": 32, "seq_length": 64},
         train={"steps": 1, "warmup_steps": 0, "global_batch_size": 2, "eval_batches": 1},
         inference={"tensor": 1, "max_new_tokens": 4},
+        evaluate={"test_tokens": 256},
     )
     (folder / "config/runs/brief.yaml").write_text(dump_run(brief), encoding="utf-8")
 
@@ -78,7 +79,7 @@ def seconds_of(command: str, wanted: str, folder: Path) -> float:
 
 
 def check_steps(folder: RunFolder) -> None:
-    for step in STEPS:
+    for step in (*STEPS, "evaluate"):
         events = read_events(folder.events(step))
         if not events or events[-1].get("status") != "finished":
             sys.exit(f"the step {step} has not run to its end")

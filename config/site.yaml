@@ -39,7 +39,7 @@ nodes:
 
 placement:
   cpu_steps: cpu # decompress, preprocess, convert
-  device_steps: default # pretrain, sweeps, gemm_profile, inference
+  device_steps: default # pretrain, sweeps, gemm_profile, inference, evaluate
   # Other classes for the device steps of some runs.
   runs: {glm_130b: large, t5_small: large, llama_7b: k100_ai}
 

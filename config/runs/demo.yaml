@@ -1,6 +1,6 @@
 # A two-layer GPT-2 on the State of the Union addresses: 200 steps, a few minutes on 2 CPU cores.
 model: {family: gpt2, layers: 2, hidden_size: 128, heads: 4, ffn_size: 512, seq_length: 128}
-data: {dataset: sotu, split: "90,10"}
+data: {dataset: sotu, split: "90,5,5"}
 train:
   steps: 200
   global_batch_size: 8
@@ -11,6 +11,7 @@ train:
   eval_every: 50
   eval_batches: 8
   save_every: 50
+evaluate: {test_tokens: 30000, tensor: 1}
 inference:
   tensor: 2
   prompts: ["The Congress", "We must work together to"]

@@ -37,12 +37,19 @@ def ask(step, *overrides, name="gpt2_13b", default=None, **site):
         ("convert", 1, 1, None),
         ("gemm_profile", 1, 1, "dcu:1"),
         ("inference", 1, 4, "dcu:4"),
+        ("evaluate", 1, 4, "dcu:4"),
     ],
 )
 def test_each_step_of_the_13b_run_asks_for_its_own_devices(step, nodes, tasks, gres):
     asked = ask(step, default={"exclusive": True})
     assert (asked.nodes, asked.tasks_per_node, asked.resources()["gres"]) == (nodes, tasks, gres)
     assert asked.exclusive == (tasks == 4)
+
+
+def test_evaluation_may_have_a_layout_of_its_own_and_tasks_take_as_long_as_allowed():
+    asked = ask("evaluate", "evaluate={data: 4, tensor: 2, tasks: [piqa]}")
+    assert (asked.nodes, asked.tasks_per_node) == (2, 4)
+    assert ask("evaluate").minutes < asked.minutes == ask("pretrain").minutes
 
 
 def test_memory_covers_the_copy_that_a_save_makes():

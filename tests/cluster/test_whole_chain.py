@@ -12,6 +12,7 @@ import pytest
 from other_user import other_user
 from slurm_lab import USERS_VARIABLES, slurm_lab
 from tiny import events
+from tiny_tasks import write_task
 from working_folder import Folder
 
 from snakelm.config import load_run
@@ -101,11 +102,19 @@ def user(tmp_path, image_cache):
 def test_the_demo_as_a_user_under_a_qos_from_a_host_without_torch_in_a_bare_image(
     python_without_torch, bare_sif, image_cache, user, tmp_path
 ):
-    """It replaces a rehearsal's result, of which Snakemake has no record."""
+    """It replaces a rehearsal's result, of which Snakemake has no record.
+
+    The image has no harness, and the host that has it no torch.
+    """
     python = [*user.become, python_without_torch]
     folder = Folder(tmp_path / "work", None, python, user.variables | USERS_VARIABLES)
     shorten(folder, "demo")
     folder.edit("config/runs/demo.yaml", "\ntrain:", "\nneeds_accelerators: true\ntrain:")
+    elsewhere = tmp_path / "elsewhere"  # which the container must be given
+    elsewhere.mkdir()
+    (elsewhere / "news.txt").write_text("The Congress shall meet today. " * 9)
+    listed = f"texts: {{news: {elsewhere}/news.txt}}, tasks: [{write_task(elsewhere, 'choice')}]"
+    folder.edit("config/runs/demo.yaml", "test_tokens: 30000", f"test_tokens: 256, {listed}")
     target = "results/demo/metrics.json"
     (folder.root / target).parent.mkdir(parents=True)
     (folder.root / target).write_text('{"mode": "rehearsal"}')
@@ -114,7 +123,7 @@ def test_the_demo_as_a_user_under_a_qos_from_a_host_without_torch_in_a_bare_imag
         "folders": {"cache": str(image_cache)},
     }
     folder.write("config/site.yaml", site | {"account": "physics", "qos": "normal"})
-    user.own(folder.root)
+    user.own(folder.root, elsewhere)
     (tmp_path / "slurm").mkdir()
 
     with slurm_lab(tmp_path / "slurm", accounting=True, user=user) as lab:
@@ -126,7 +135,12 @@ def test_the_demo_as_a_user_under_a_qos_from_a_host_without_torch_in_a_bare_imag
         recorded = lab.run("sacct", "-anXP", "--format=User,Account,Timelimit,State").split()
         steps = [job["Comment"].split("_")[1] for job in lab.jobs(folder)]
 
-    assert steps == ["decompress", "preprocess", "pretrain", "convert", "gemm", "inference"]
+    chain = ["decompress", "preprocess", "pretrain", "convert", "gemm", "inference"]
+    assert [step for step in steps if step != "evaluate"] == chain and len(steps) == len(chain) + 1
+    scores = {(each["name"], each["metric"]): each for each in measured["evaluation"]["scores"]}
+    assert 0 < scores["test share", "loss"]["value"] < scores["test share", "loss"]["chance"]
+    assert scores["news", "bits_per_byte"]["value"] > 0
+    assert scores["choice", "acc"]["examples"] == 6
     assert recorded == [f"{user.name}|physics|00:20:00|COMPLETED"] * len(steps)
     assert measured["train"]["steps"] == 4
     assert (measured["mode"], measured["rehearsal"]) == ("measured", None)

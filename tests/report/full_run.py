@@ -8,6 +8,7 @@ from snakelm.config import parse_run
 from snakelm.config.points import sweep_points
 from snakelm.core.events import encode_event
 from snakelm.data.tokens.summary import DataSummary
+from snakelm.evaluate.record import Evaluated
 from snakelm.report.sweep import PointOutcome, point_settings
 
 SWEPT = parse_run(RUN.model_dump() | {"sweep": {"layouts": ["1x1", "1x4", "2x4"]}})
@@ -62,7 +63,27 @@ def write_full_run(run, text="The Congress", steps=20):
     run.generate(text, text)
     _write_sweep(run, text)
     write_corpora(run, text)
+    write_scores(run, text, steps)
     run.report(SWEPT)
+
+
+def write_scores(run, name, step, loss=5.0, accuracy=0.4, residuals=(0.1, -0.1) * 8, basis="a"):
+    """A text and a task, at step 0 and at `step`. `basis` stands for the tokenizer."""
+    error = math.hypot(*residuals) * math.sqrt(16 / 15)
+    usual = {"name": name, "kind": "text", "examples": 16, "higher_is_better": False}
+    usual |= {"standard_error": error, "residuals": residuals}
+    task = {"name": "piqa", "kind": "task", "examples": 100, "higher_is_better": True}
+    last = [
+        usual | {"metric": "loss", "value": loss, "chance": 10.8, "basis": basis},
+        usual | {"metric": "bits_per_byte", "value": loss / 3, "chance": 3.6, "basis": "words"},
+        task | {"metric": "acc", "value": accuracy, "standard_error": 0.05, "chance": 0.25},
+    ]
+    scores = [{"basis": "questions", "step": step} | each for each in last]
+    scores = [each | {"step": 0, "value": each["chance"]} for each in scores] + scores
+    text = {"name": name, "source": name, "documents": 16, "tokens": 900, "bytes": 3900}
+    text |= {"window": 128, "scored": "each token", "is_whole": True}
+    how = {"dtype": "fp16", "device_name": "Z200SM_71"}
+    Evaluated(steps=[0, step], scores=scores, texts=[text], **how).write(run.folder.evaluation)
 
 
 def write_corpora(run, text, foreign=False):

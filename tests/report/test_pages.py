@@ -75,6 +75,7 @@ def test_the_verdict_comes_first_and_every_section_follows(full, pages):
         ("throughput", ["p_core80.0", "p_train64.0", "e2e_time64.0 s", "HFU20.8%", "6N18.2%"]),
         ("throughput", ["Causal-halved19.4%", "212,902,871,040"]),
         ("time", ["Data 19.2%", "add up to 260 ms", "107 samples/s", "Most: rank 2, 180 ms"]),
+        ("evaluation", ["5.000 0.413 10.8 16", "0.400 0.050 0.250 100", "900 tokens", "chance"]),
         ("sweep", ["3.60×", "90.0%", "out of memory"]),
         ("matmuls", ["2.9%"]),  # 2 x 2 x 768 x 2304 FLOPs in 0.03 ms, of 8 TFLOP/s
         ("memory", ["4.00 GiB of 16.0 GiB"]),
@@ -86,10 +87,10 @@ def test_a_section_has_its_figures(pages, section, texts):
 
 def test_markup_is_shown_as_text(pages):
     own, comparison = pages
-    for section in ("", "findings", "time", "sweep"):
+    for section in ("", "findings", "evaluation", "time", "sweep"):
         assert MARKUP in own.sections[section]
     assert own.sections["samples"].count(MARKUP) == 5  # a prompt, its completion, and a pair's
-    assert MARKUP in comparison.sections["training"]
+    assert MARKUP in comparison.sections["training"] and MARKUP in comparison.sections["scores"]
     chart = Page(scores_chart(History(scores={1: {MARKUP: 1.0}})))
     assert MARKUP in chart.text
     for page in (*pages, chart):

@@ -141,11 +141,12 @@ def test_the_demo_completes_with_every_step_in_docker(base_image, tmp_path):
     run = yaml.safe_load(run_file.read_text())
     run["train"] |= {"steps": 4, "warmup_steps": 1, "eval_batches": 1}
     run["inference"] |= {"max_new_tokens": 4}
+    run["evaluate"] |= {"test_tokens": 256}
     run_file.write_text(yaml.safe_dump(run))
 
     snakelm("run", cwd=root, timeout=1200)
 
-    assert set((root / "steps-in-docker").read_text().split()) == {"tokenizer", *STEPS}
+    assert set((root / "steps-in-docker").read_text().split()) == {"tokenizer", "evaluate", *STEPS}
     metrics = json.loads(RunFolder(root / "results/demo").metrics.read_text())
     (record,) = data.glob("cache/images/cpu-*.docker.json")
     tag = f"snakelm:{record.name.partition('.')[0]}"

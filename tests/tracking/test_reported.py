@@ -18,6 +18,10 @@ def test_the_reports_figures_arrive_and_go_when_they_no_longer_hold(stored, run)
     assert data.metrics["data.bytes_per_token"] == 4.5
     assert (data.metrics["data.dropped_documents"], data.metrics["data.dropped.empty"]) == (9, 2)
     assert (data.metrics["data.lengths.p95"], data.tags["corpus.1"]) == (480, "The Congress")
+    figures = [f"evaluation.task.piqa.acc{end}" for end in ("", ".standard_error", ".chance")]
+    assert [data.metrics[key] for key in figures] == [0.4, 0.05, 0.25]
+    assert data.metrics["evaluation.text.The_Congress.loss.examples"] == 16
+    assert stored.values("demo", "curve.task.piqa.acc") == [0.25, 0.4]
     assert "slow_loader" in data.tags["findings"]
     assert "Rank 2" in data.tags["finding.slow_rank"]
     assert (data.tags["slowest_rank"], data.tags["slowest_host"]) == ("2", "The Congress")
@@ -37,5 +41,6 @@ def test_the_reports_figures_arrive_and_go_when_they_no_longer_hold(stored, run)
     forwarder(run).sync()
 
     data = stored.run("demo").data
+    assert stored.steps("demo", "curve.task.piqa.acc") == [0, 20]
     assert not {"finding.slow_rank", "finding.slow_loader"} & set(data.tags)
     assert data.metrics["sweep.1x4-b8.p_core"] == pytest.approx(float("nan"), nan_ok=True)

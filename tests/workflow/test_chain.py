@@ -9,6 +9,7 @@ import zipfile
 import pytest
 from helpers import refused
 from records import check_records
+from tiny_tasks import write_task
 
 from snakelm.config.paths import STEPS
 
@@ -183,6 +184,28 @@ def test_more_steps_go_on_from_the_checkpoint(folder, first_output):
     change = check_records(folder.root / "results/mine")
     assert change == "0.00015 from step 1, 0.02 from step 5"
     assert json.loads((folder.root / TARGET).read_text())["train"]["steps"] == 6
+
+
+def test_an_evaluate_section_adds_only_its_own_steps_and_the_report(folder, first_output):
+    news, task = folder.root / "news.txt", write_task(folder.root, "choice")
+    with (folder.root / FILE).open("a") as file:
+        file.write(f"evaluate: {{texts: {{news: news.txt}}, tasks: [{task}], limit: 4}}")
+    news.write_text("\n")
+    assert "there is no text in news.txt" in folder.snakemake(TARGET, status=1)
+    assert not folder.rules()
+
+    news.write_text("We the people. " * 9)
+    output = folder.snakemake(TARGET)
+    own = ["download_evaluation", "evaluate", "score_tasks", "report"]
+    assert folder.rules() == steps_shown(output) == own
+    assert re.search(r"Test +news: loss .*\n +choice: acc ", output)
+    scores = folder.read_json(TARGET)["evaluation"]["scores"]
+    assert [(s["name"], s["examples"]) for s in scores if s["metric"] == "acc"] == [("choice", 4)]
+
+    shutil.rmtree(folder.root / "data/evaluations")
+    assert "Nothing to be done" in folder.snakemake(TARGET)
+    folder.edit(FILE, "limit: 4", "limit: 4, window: 16")
+    assert rules(folder, "--dry-run", TARGET) == set(own)
 
 
 def test_init_overwrites_nothing(folder):

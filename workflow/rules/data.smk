@@ -164,19 +164,3 @@ rule decompress_weights:
         **steps["decompress_weights"].resources,
     shell:
         "launch decompress_weights {resources.for_run} {log:q}"
-
-
-rule download_evaluation:
-    input:
-        steps["download_evaluation"].inputs,
-    output:
-        steps["download_evaluation"].outputs,
-    log:
-        steps["download_evaluation"].log,
-    conda:
-        ENVIRONMENT
-    threads: steps["download_evaluation"].threads
-    resources:
-        **steps["download_evaluation"].resources,
-    shell:
-        "launch download_evaluation {resources.for_run} {log:q}"

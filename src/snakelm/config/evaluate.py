@@ -1,5 +1,6 @@
 """The `evaluate` section."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -32,6 +33,11 @@ class TextConfig(SourceConfig):
         return DataConfig(**self.model_dump())
 
 
+def plain_name(name: str) -> str:
+    """In the few characters that MLflow takes."""
+    return re.sub(r"[^\w-]+", "_", name)[:100]
+
+
 def _from_source(value: Any) -> Any:
     if not isinstance(value, str | dict | TextConfig):
         raise ValueError("name one source, such as news/*.jsonl, or give keys as in {source: FILE}")
@@ -48,9 +54,12 @@ class EvaluateConfig(Section):
     """Solved examples before each question of a task. Unset: the task's own number."""
     limit: PositiveInt | None = None
     """Score only this many first examples of each task, and documents of each of `texts`."""
+    chat: bool = False
+    """Put the tasks' questions through the model's chat template."""
     test_tokens: NonNegativeInt = 250_000
-    """The most tokens to score of the test share of `data.split`, for each data set. 0 leaves it
-    out."""
+    """Score only this many first tokens of each data set's test share. 0 leaves it out."""
+    text_tokens: PositiveInt | None = None
+    """The same for each of `texts`. Unset: all."""
     window: Annotated[int, Field(ge=16)] | None = None
     """The most tokens of a document that are fed together. Unset: `model.seq_length`."""
     starting_weights: bool = False
@@ -75,6 +84,8 @@ class EvaluateConfig(Section):
         for name in texts:
             if not name.strip() or name.startswith(TEST_SHARE):
                 raise ValueError(f"a text cannot be called {name!r}. Choose another name")
+        if len({plain_name(name) for name in texts}) < len(texts):
+            raise ValueError("two names differ only in punctuation. Rename one")
         return texts
 
     @field_validator("tasks")
@@ -85,7 +96,3 @@ class EvaluateConfig(Section):
     @property
     def lists_anything(self) -> bool:
         return bool(self.texts or self.tasks)
-
-    @property
-    def task_files(self) -> list[str]:
-        return [task for task in self.tasks if task.endswith((".yaml", ".yml"))]

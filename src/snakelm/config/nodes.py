@@ -48,6 +48,6 @@ class Placement(Section):
     cpu_steps: str = "cpu"
     """The class of nodes for decompress, vocabulary, preprocess and convert."""
     device_steps: str = "default"
-    """The class of nodes for pretrain, sweeps, gemm_profile and inference."""
+    """The class of nodes for pretrain, sweeps, gemm_profile, inference and evaluate."""
     runs: dict[str, str] = {}
     """Another class for the device steps of some runs, as in `{glm_130b: large}`."""

@@ -14,7 +14,7 @@ STEPS = (
     "report",
 )
 # Earlier ones may have run long ago, for another run. Only some runs have anything to evaluate.
-OWN_STEPS = (*STEPS[STEPS.index("pretrain") : -1], "evaluate", "report")
+OWN_STEPS = (*STEPS[STEPS.index("pretrain") : -1], "evaluate", "score_tasks", "report")
 ALL_STEPS = (*STEPS[: STEPS.index("pretrain")], *OWN_STEPS)
 RESULTS = Path("results")
 RUN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
@@ -94,7 +94,11 @@ class RunFolder:
 
     @property
     def evaluation(self) -> Path:
-        return self.root / "evaluation.json"
+        return self.root / "evaluation" / "evaluation.json"
+
+    @property
+    def task_scores(self) -> Path:
+        return self.root / "evaluation" / "tasks.json"
 
     @property
     def metrics(self) -> Path:

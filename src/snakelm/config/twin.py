@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from snakelm.config.evaluate import EvaluateConfig
 from snakelm.config.load import parse_run
 from snakelm.config.paths import RunFolder
 from snakelm.config.run import RunConfig
@@ -27,7 +28,7 @@ def twin_of(run: RunConfig) -> RunConfig:
     length = 128 if chat else 64  # in which whole conversations fit
     inference = run.inference.model_dump(include={"quantize", "greedy", "top_k", "top_p"})
     inference |= _narrowed(run.inference.model_dump(include={"tensor", "pipeline", "beams"}))
-    values = {
+    values: dict[str, Any] = {
         "model": run.model.without_sizes()
         | {
             "layers": _WAYS * (1 + interleaves),
@@ -50,6 +51,11 @@ def twin_of(run: RunConfig) -> RunConfig:
         "inference": inference
         | {"dtype": "fp32", "prompts": [run.model.example_prompt], "max_new_tokens": 8},
     }
+    if run.evaluates and run.evaluate != EvaluateConfig():  # on a test share, whatever it lists
+        layout = run.layout_of("evaluate").model_dump(include={"data", "tensor", "pipeline"})
+        kept = run.evaluate.model_dump(include={"quantize", "starting_weights"})
+        values["evaluate"] = kept | _narrowed(layout) | {"test_tokens": 4 * length}
+        values["data"]["split"] = "90,9,1"
     return parse_run(values, "the rehearsal's twin")
 
 

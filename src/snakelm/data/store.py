@@ -109,8 +109,8 @@ class DataStore:
         """The marker that says that the texts and tasks of the run's `evaluate` are here."""
         section = run.evaluate
         texts = [_corpus_settings(text.data, DATA_VERSION) for text in section.texts.values()]
-        files = [stamp(Path(file).expanduser()) for file in section.task_files]
-        key = _key("evaluation", DATA_VERSION, texts, section.tasks, files)
+        tasks = section.model_dump(include={"tasks", "few_shot", "limit", "chat"})
+        key = _key("evaluation", DATA_VERSION, texts, tasks)
         return self.root / "evaluations" / key / "ready.json"
 
     def entries(self, run: RunConfig) -> dict[str, Path]:
@@ -183,8 +183,6 @@ def check_local_inputs(
         _require_file(f"inference.{key}", path, "Check the path")
     for name, text in run.evaluate.texts.items():
         check_corpus(text.data, f"evaluate.texts.{name}")
-    for path in run.evaluate.task_files:
-        _require_file("evaluate.tasks", path, "Check the path")
 
 
 def check_corpus(data: DataConfig, place: str = "data", version: int = DATA_VERSION) -> None:
@@ -207,7 +205,6 @@ def local_inputs(run: RunConfig) -> list[Path]:
     origins = [source for data in parts for source in _sources(data).values()]
     origins += [text.source or "" for text in run.evaluate.texts.values()]
     named = [*_tokenizer_files(run.tokenizer).values(), *run.inference.files().values()]
-    named += run.evaluate.task_files
     named += [data.prefix + end for data in parts for end in (".bin", ".idx") if data.prefix]
     named += [data.chat.template for data in parts if data.chat and data.chat.template]
     local = [source for source in origins if source and not sources.is_remote(source)]

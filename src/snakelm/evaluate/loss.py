@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # What each replica gets at a time. The more it is, the less they wait for each other.
 _BATCH_TOKENS, _BATCH_WINDOWS = 1 << 15, 8
+_GROUPS = 32
 _LARGEST_LOSS = 600  # near 709, its exponential is no longer a float
 
 
@@ -24,10 +25,11 @@ class Ratio:
     """Of two sums over independent examples, in constant memory."""
 
     def __init__(self) -> None:
-        self._moments = np.zeros((3, 3))
+        self._moments, self._groups = np.zeros((3, 3)), np.zeros((_GROUPS, 2))
 
     def add(self, numerator: float, denominator: float) -> None:
         row = np.array([1, numerator, denominator])
+        self._groups[self.examples % _GROUPS] += row[1:]
         self._moments += row[:, None] * row
 
     @property
@@ -41,6 +43,13 @@ class Ratio:
     @property
     def value(self) -> float:
         return float(self._moments[0, 1] / self._moments[0, 2])
+
+    def residuals(self, scale: float = 1) -> list[float]:
+        """What each group of examples adds to the error. Two models' pair up on the same text."""
+        if self.examples < 2 or not self.denominator:
+            return []
+        groups = self._groups[: self.examples] @ [1, -self.value]
+        return [float(f"{each:.6g}") for each in scale * groups / self.denominator]
 
     @property
     def relative_error(self) -> float | None:
@@ -105,6 +114,10 @@ def score_text(
         max_documents=text.text.max_documents,
         is_whole=text.is_whole,
         skipped_records=text.text.skipped_records,
+        residuals={
+            "loss": per_token.residuals(),
+            "bits_per_byte": per_byte.residuals(1 / math.log(2)),
+        },
     )
 
 

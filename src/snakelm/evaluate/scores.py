@@ -35,6 +35,7 @@ class TextScore(BaseModel):
     max_documents: int | None = None
     is_whole: bool = True  # unless the text goes on beyond one
     skipped_records: int = 0  # bad ones
+    residuals: dict[str, list[float]] = Field({}, exclude=True)  # `Ratio`'s, by metric
 
     @property
     def examples(self) -> int:

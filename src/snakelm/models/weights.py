@@ -50,8 +50,17 @@ class InitialWeights:
     So a value follows from the seed and its position alone, and a rank draws only what it holds.
     """
 
+    quantization = None
+
     def __init__(self, architecture: Architecture, seed: int) -> None:
         self.architecture, self.seed = architecture, seed
+        self.files: set[Path] = set()
+
+    def check_weights(self, rank: int = 0, ranks: int = 1, first_copy: bool = False) -> None:
+        """It has no files that could be damaged."""
+
+    def read_quantized(self, name: str, box: Box) -> None:
+        return None
 
     def read(self, name: str, box: Box) -> Tensor:
         weight = self.architecture.weights[name]

@@ -10,10 +10,11 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import LogFormatter, MaxNLocator, StrMethodFormatter
 
+from snakelm.evaluate.record import RunScore
 from snakelm.report.history import History, Throughput
-from snakelm.report.wording import score_name
+from snakelm.report.wording import metric_name, score_name
 
 # Drawn in these, and then handed to the style sheet, which knows light from dark.
 _COLOURS = {
@@ -30,6 +31,7 @@ MOST_CURVES = len(_LOOKS)
 _INCHES = (5.2, 3.0)  # half of a wide page, or all of a phone's
 _MOST_POINTS = 600
 _MOST_MARKERS = 40
+_LONGEST_NAME = 40
 _STYLE = {
     "svg.fonttype": "none",  # real text: smaller, and it can be searched
     "text.parse_math": False,
@@ -80,6 +82,25 @@ def scores_chart(history: History) -> str:
             values = {step: each[name] for step, each in history.scores.items() if name in each}
             _plot_steps(axes, values, score_name(name), colour, marker="o")
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+        return _svg(axes)
+
+
+def evaluation_chart(curve: Sequence[RunScore]) -> str:
+    """One score, by the steps of training."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        last = curve[-1]
+        axes = _new_axes(metric_name(last.metric))
+        steps, values = [each.step or 0 for each in curve], [each.value for each in curve]
+        errors = [each.standard_error or 0 for each in curve]
+        name = last.name if len(last.name) <= _LONGEST_NAME else f"{last.name[:_LONGEST_NAME]}…"
+        _plot_steps(axes, dict(zip(steps, values, strict=True)), f" {name}", marker="o")
+        axes.errorbar(steps, values, errors, fmt="none", ecolor=_BLUE, elinewidth=1, capsize=2)
+        if last.metric.endswith("perplexity") and min(values) > 0:  # at step 0 it dwarfs the rest
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+            axes.yaxis.set_minor_formatter(LogFormatter())
+        if last.chance is not None and (last.higher_is_better or last.chance < 1.5 * max(values)):
+            axes.axhline(last.chance, color=_GREY, linestyle="--", lw=1, label="chance")
         return _svg(axes)
 
 

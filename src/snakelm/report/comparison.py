@@ -19,6 +19,7 @@ from snakelm.core.files import write_text
 from snakelm.report.html import render
 from snakelm.report.published import read_published
 from snakelm.report.schema import Metrics, Row
+from snakelm.report.scores import compare_scores
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ def _write(folder: ResultsFolder, sources: _Sources) -> None:
         "comparison.html",
         runs=measured,
         overlay=loss_overlay(folder, measured),
+        scores=compare_scores(measured),
         differences=differing_settings(measured),
         rehearsals=[each for each in runs if each.mode == "rehearsal"],
         theirs=theirs,

@@ -54,7 +54,7 @@ def differing_settings(runs: Sequence[Metrics]) -> dict[str, dict[str, str]]:
         row = {
             name: settings.get(key, "unset")
             for name, settings in described.items()
-            if _section(key) in sections[name] or _section(key) == "inference"
+            if _section(key) in sections[name] or _section(key) in ("inference", "evaluate")
         }
         if len(set(row.values())) > 1:
             rows[key] = row

@@ -17,6 +17,8 @@ _WORDS = (
     wording.loss,
     wording.score,
     wording.score_name,
+    wording.scored,
+    wording.metric_name,
     wording.percent,
     wording.signed,
     wording.scaled,

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 from snakelm import __version__
 from snakelm.checkpoint.trained import Trained
+from snakelm.config.evaluate import TEST_SHARE
 from snakelm.data.tokens.summary import CorpusSummary
+from snakelm.evaluate.record import Evaluated
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.hardware.mfu import (
     PASSES_PER_MICRO_BATCH,
@@ -26,6 +28,7 @@ from snakelm.report.results import Results
 from snakelm.report.schema import (
     DataMetrics,
     DeviceMetrics,
+    EvaluationMetrics,
     InferenceMetrics,
     MemoryMetrics,
     Metrics,
@@ -60,6 +63,7 @@ def compute_metrics(results: Results) -> Metrics:
         train=train,
         inference=_inference(results.generated) if results.generated else None,
         data=_data(results.corpora) if results.corpora else None,
+        evaluation=_evaluation(results.evaluated) if results.evaluated else None,
         findings=findings,
         answers=answer_questions(evidence, findings, results.sweep) if train else [],
         sweep=results.sweep,
@@ -72,9 +76,11 @@ def compute_metrics(results: Results) -> Metrics:
 
 def _settings(results: Results) -> dict[str, Any]:
     run = results.run
-    unused = {"inference", "sweep"} | (set() if run.trains else {"train", "parallel", "measure"})
+    unused = {"inference", "evaluate", "sweep"}
+    unused |= set() if run.trains else {"train", "parallel", "measure"}
     settings = flatten(run.model_dump(mode="json", exclude=unused))
     settings |= flatten(run.inference.model_dump(mode="json", exclude_unset=True), "inference.")
+    settings |= flatten(run.evaluate.model_dump(mode="json", exclude_defaults=True), "evaluate.")
     return (results.step_ranges[-1].settings if results.step_ranges else {}) | settings
 
 
@@ -195,6 +201,18 @@ def _memory(history: History, on_cpu: bool) -> MemoryMetrics | None:
 
 def _inference(generated: Generated) -> InferenceMetrics:
     return InferenceMetrics(**generated.model_dump(include=set(InferenceMetrics.model_fields)))
+
+
+def _evaluation(evaluated: Evaluated) -> EvaluationMetrics:
+    last = [score for score in evaluated.scores if score.step == evaluated.steps[-1]]
+    earlier = [score for score in evaluated.scores if score.step != evaluated.steps[-1]]
+    losses = {score.name: score.value for score in last if score.metric == "loss"}
+    return EvaluationMetrics(
+        test_loss=losses.get(TEST_SHARE),
+        scores=last,
+        curve=[score.model_copy(update={"residuals": []}) for score in earlier],
+        **evaluated.model_dump(exclude={"version", "steps", "scores"}),
+    )
 
 
 def _data(corpora: Sequence[CorpusSummary]) -> DataMetrics:

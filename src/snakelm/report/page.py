@@ -8,16 +8,18 @@ from snakelm.config import dump_run
 from snakelm.data.tokens.summary import CorpusSummary
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.report import wording
-from snakelm.report.charts import loss_chart, scores_chart, throughput_chart
+from snakelm.report.charts import evaluation_chart, loss_chart, scores_chart, throughput_chart
 from snakelm.report.held_out import leak_notices
 from snakelm.report.html import render_sections
 from snakelm.report.results import Results
-from snakelm.report.schema import Metrics
+from snakelm.report.schema import EvaluationMetrics, Metrics
+from snakelm.report.scores import headlines
 
 SECTIONS = {
     "findings": "Findings",
     "questions": "Six questions",
     "loss": "Loss",
+    "evaluation": "Evaluation",
     "changes": "Settings that changed",
     "data": "Data",
     "cleaning": "Cleaning",
@@ -30,6 +32,7 @@ SECTIONS = {
     "samples": "Samples",
     "provenance": "Provenance",
 }
+_MOST_CHARTS = 12  # of scores. A group may have 60 tasks
 _MOST_LABELS = 8  # under the bars of documents' lengths
 
 
@@ -67,6 +70,7 @@ def render_page(results: Results, metrics: Metrics) -> str:
         "unfinite_steps": unfinite,
         "loss_chart": loss_chart(history, unigram_loss, changed_at) if has_losses else None,
         "scores_chart": scores_chart(history) if history.scores else None,
+        "evaluation_charts": _evaluation_charts(metrics.evaluation) if metrics.evaluation else [],
         "throughput_chart": throughput_chart(history, speed) if speed else None,
         "length_bars": [_length_bars(corpus) for corpus in results.corpora],
         "leaks": leak_notices(results.run, results.corpora),
@@ -76,6 +80,15 @@ def render_page(results: Results, metrics: Metrics) -> str:
         "changes": describe_changes(results.step_ranges),
     }
     return render_sections("report.html", "run", SECTIONS, values)
+
+
+def _evaluation_charts(evaluation: EvaluationMetrics) -> list[str]:
+    charts = []
+    for last in headlines(evaluation.scores)[:_MOST_CHARTS]:
+        same = (last.kind, last.name, last.metric)
+        if earlier := [s for s in evaluation.curve if (s.kind, s.name, s.metric) == same]:
+            charts.append(evaluation_chart([*earlier, last]))
+    return charts
 
 
 def _matmul_rates(profile: GemmProfile) -> dict[tuple[str, int, int], dict[int, _Rate]]:

@@ -9,11 +9,13 @@ from snakelm.checkpoint.detect import find_model
 from snakelm.checkpoint.trained import StepRange, Trained
 from snakelm.config import RunConfig, RunFolder
 from snakelm.config.addresses import map_addresses
+from snakelm.config.load import WITH_SOURCES
 from snakelm.config.paths import ALL_STEPS, OWN_STEPS
 from snakelm.core.errors import UserError
 from snakelm.core.events import StepOutline, read_events
 from snakelm.data.sources.source import without_secrets
 from snakelm.data.tokens.summary import CorpusSummary, DataSummary
+from snakelm.evaluate.record import Evaluated, TaskScores
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.infer.generated import Generated
 from snakelm.models import Architecture, architecture_of
@@ -40,14 +42,15 @@ class Results:
     corpora: Sequence[CorpusSummary] = ()
     step_ranges: Sequence[StepRange] = ()
     provenance: dict[str, Any] = field(default_factory=dict)
+    evaluated: Evaluated | None = None  # with the scores of its tasks
 
 
 def shareable(run: RunConfig) -> RunConfig:
     """Without the secrets in its addresses, since reports get passed around."""
-    if run.data is None:
-        return run
-    public = run.replace(data=map_addresses(run.data.model_dump(), without_secrets))
-    return run.model_copy(update={"data": public.data})  # `replace` sets all of `inference`
+    sections = run.model_dump(include=set(WITH_SOURCES)).items()
+    public = run.replace(**{k: map_addresses(v, without_secrets) for k, v in sections if v})
+    # `replace` sets all of `inference`
+    return run.model_copy(update={key: getattr(public, key) for key in WITH_SOURCES})
 
 
 def read_results(run: RunConfig, folder: RunFolder) -> Results:
@@ -71,7 +74,18 @@ def read_results(run: RunConfig, folder: RunFolder) -> Results:
         corpora=summary.corpora if summary else (),
         step_ranges=ranges,
         provenance=trained.provenance if trained else _converted_from(folder),
+        evaluated=_evaluated(run, folder, trained),
     )
+
+
+def _evaluated(run: RunConfig, folder: RunFolder, trained: Trained | None) -> Evaluated | None:
+    """What the run lists no more, or `snakelm train` has gone beyond, is left out."""
+    record = Evaluated.read_if_there(folder.evaluation) if run.evaluates else None
+    if record is None or record.steps[-1] != (trained.steps if trained else None):
+        return None
+    if run.evaluate.tasks and (tasks := TaskScores.read_if_there(folder.task_scores)):
+        record.scores += [score for score in tasks.scores if score.step in record.steps]
+    return record
 
 
 def _converted_from(folder: RunFolder) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from snakelm.checkpoint.trained import StepRange
 from snakelm.config import Precision
 from snakelm.core.errors import NewerFormat, UserError
 from snakelm.data.tokens.summary import CorpusSummary
+from snakelm.evaluate.record import RunScore, ScoredText
 from snakelm.hardware.mfu import FLOP_RULE
 from snakelm.plan.schema import Choice, Plan
 from snakelm.report.sweep import SweepMetrics
@@ -168,6 +169,17 @@ class DataMetrics(BaseModel):
     corpora: list[CorpusSummary]
 
 
+class EvaluationMetrics(BaseModel):
+    test_loss: float | None  # None for a blend, which has one for each data set
+    scores: list[RunScore]  # of the run's result, the test share first
+    curve: list[RunScore]  # of earlier steps
+    texts: list[ScoredText]
+    notes: list[str]
+    dtype: str | None
+    quantize: str | None
+    device_name: str | None
+
+
 class Finding(BaseModel):
     """All in plain text."""
 
@@ -232,6 +244,7 @@ class Metrics(BaseModel):
     train: TrainMetrics | None
     inference: InferenceMetrics | None
     data: DataMetrics | None = None
+    evaluation: EvaluationMetrics | None = None
     findings: list[Finding] = []  # the gravest first
     answers: list[Answer] = []  # all six, or none if the run has not trained
     sweep: SweepMetrics | None = None

@@ -3,18 +3,22 @@
 import json
 import shutil
 import sys
+from itertools import chain, repeat
 
 from snakelm.config import RunFolder
 from snakelm.config.project import load_project
 from snakelm.config.tracking import is_server, resolve_uri
 from snakelm.core.console import hanging
 from snakelm.core.redaction import redact_addresses
+from snakelm.evaluate.record import RunScore
 from snakelm.infer.generated import Generated
 from snakelm.report import wording
 from snakelm.report.rehearsal import rehearsal_rows
-from snakelm.report.schema import Metrics
+from snakelm.report.schema import EvaluationMetrics, Metrics
+from snakelm.report.scores import headlines
 from snakelm.report.wording import Rows
 
+_SCORED = 5  # texts and tasks that get a line
 _REMEDIES = 2  # for the gravest findings. The others are only named
 _BASIS_FINDINGS = ("wrong_peak", "no_peak")  # which repeat `train.mfu_problem`, if there is one
 
@@ -43,6 +47,8 @@ def _measured_rows(metrics: Metrics, folder: RunFolder) -> Rows:
         rows.append(("", wording.learning_verdict(train)))
         if scores := wording.scores_verdict(train):
             rows.append(("Scores", scores))
+    if metrics.evaluation:
+        rows += zip(chain(["Test"], repeat("")), _score_lines(metrics.evaluation), strict=False)
     if folder.generation.exists():
         samples = Generated.read(folder.generation).samples
         rows += [("Sample", _one_line(s.text)) for s in samples[:1]]
@@ -55,6 +61,22 @@ def _measured_rows(metrics: Metrics, folder: RunFolder) -> Rows:
     if others := [finding.title for finding in findings[_REMEDIES:]]:
         rows.append(("Also", f"{'. '.join(others)}. The report has the remedies."))
     return rows + _places(folder)
+
+
+def _score_lines(evaluation: EvaluationMetrics) -> list[str]:
+    lines, subjects = [], headlines(evaluation.scores)
+    for first in subjects[:_SCORED]:
+        own = [s for s in evaluation.scores if (s.kind, s.name) == (first.kind, first.name)]
+        shown = [s for s in own if s.kind == "task" or s.metric != "perplexity"]
+        lines.append(f"{first.name}: {', '.join(map(_with_error, shown))}.")
+    if more := subjects[_SCORED:]:
+        lines.append(f"The report has {len(more):,} more.")
+    return lines + evaluation.notes
+
+
+def _with_error(score: RunScore) -> str:
+    error = "" if score.standard_error is None else f" ± {wording.scored(score.standard_error)}"
+    return f"{wording.metric_name(score.metric)} {wording.scored(score.value)}{error}"
 
 
 def _prediction_rows(metrics: Metrics) -> Rows:

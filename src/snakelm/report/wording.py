@@ -35,6 +35,20 @@ def score_name(key: str) -> str:
     return f"ROUGE-{key.removeprefix('rouge')}" if key.startswith("rouge") else key
 
 
+def scored(value: float | None) -> str:
+    """A figure of evaluation, from an accuracy's error to a perplexity."""
+    if value is None:
+        return "n/a"
+    if abs(value) >= 1e9 or 0 < abs(value) < 5e-4:
+        return f"{value:.1e}"
+    return f"{value:.3f}" if abs(value) < 10 else f"{value:,.{1 if abs(value) < 1000 else 0}f}"
+
+
+def metric_name(key: str) -> str:
+    """The harness's stay as they are, so that they can be looked up."""
+    return "bits per byte" if key == "bits_per_byte" else key
+
+
 def loss(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.3f}"
 

@@ -44,7 +44,8 @@ def shortfall(name: str, run: RunConfig) -> str | None:
         return None
     if not (run.needs_accelerators or run.train.device == "cuda" or _outgrows_the_host(run)):
         return None
-    needed, present = max(run.parallel.ranks, run.inference.ranks), count_accelerators()
+    scoring = run.layout_of("evaluate").ranks if run.evaluates else 0
+    needed, present = max(run.parallel.ranks, run.inference.ranks, scoring), count_accelerators()
     if present >= needed:
         return None
     devices = f"{needed} accelerators" if needed > 1 else "an accelerator"
@@ -126,6 +127,7 @@ def fit_here(run: RunConfig, store: DataStore) -> tuple[list[str] | None, str]:
         for devices in range(max(present, 1), 0, -1):  # a batch may not divide among them all
             for choice in search(run.replace(**changes), machine, devices, store, limit=1).choices:
                 changes = {k: changes.get(k, {}) | choice.settings.get(k, {}) for k in _SECTIONS}
+                changes["evaluate"] = {"data": 1, "tensor": None, "pipeline": None}  # as inference
                 overrides = choice.model_copy(update={"settings": _new(run, changes)}).overrides
                 return overrides, f"These settings would fit {here}."
     except UserError as error:

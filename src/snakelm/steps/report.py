@@ -16,7 +16,7 @@ from snakelm.report.prediction import with_prediction
 from snakelm.report.results import read_results
 from snakelm.report.schema import Metrics
 from snakelm.steps.registry import RUN, Job, Step
-from snakelm.steps.settings import training_settings
+from snakelm.steps.settings import evaluation_settings, training_settings
 from snakelm.tracking.forward import mirror_events
 from snakelm.train.begun import store_of
 
@@ -52,13 +52,16 @@ def _inputs(job: Job) -> list[Path]:
     folder = job.folder
     trained = [folder.trained] if job.run.trains else []
     swept = [sweep_table(folder)] if job.run.sweep else []
-    return [*trained, folder.gemm_profile, folder.generation, *swept]
+    scored = [folder.evaluation] if job.run.evaluates else []
+    scored += [folder.task_scores] if job.run.evaluate.tasks else []
+    return [*trained, folder.gemm_profile, folder.generation, *scored, *swept]
 
 
 def _settings(run: RunConfig, folder: RunFolder) -> dict[str, Any]:
     """Else, after a failed continuation, the old report would pass for up to date."""
     sweep = run.sweep and run.sweep.model_dump()
-    return training_settings(run, folder) | run.inference.model_dump() | {"sweep": sweep}
+    later = run.inference.model_dump() | {"sweep": sweep} | evaluation_settings(run)
+    return training_settings(run, folder) | later
 
 
 STEP = Step(

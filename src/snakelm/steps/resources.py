@@ -49,9 +49,10 @@ def as_long_as_allowed(run: RunConfig) -> float:
 @dataclass(frozen=True)
 class Resources:
     threads: float = 1  # at most, on one machine
+    spares_a_core: Callable[[RunConfig], bool] | None = None  # of those, for a step beside it
     cpus_per_task: int | None = None  # in a Slurm job. None: as the site file says
     # A task for each rank of the first of these sections that the run uses, or else one task.
-    layouts: tuple[Literal["parallel", "inference"], ...] = ()
+    layouts: tuple[Literal["parallel", "inference", "evaluate"], ...] = ()
     max_nodes: int | None = None
     # Of one task, given whether it has a device. If not, the model too lies in the host's memory.
     memory_gb: Callable[[RunConfig, bool], float] = memory_for_a_few_tensors

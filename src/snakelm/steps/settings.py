@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from snakelm.config import RunConfig, RunFolder, dump_run
+from snakelm.config.addresses import with_stand_ins
 from snakelm.core.files import write_text
 from snakelm.data.store import corpus_signature, tokenizer_signature
 from snakelm.steps.registry import find_step
@@ -19,7 +20,8 @@ from snakelm.train.used_config import write_used_config
 
 Start = Literal["workstation", "cluster", "rehearsal"]
 CORPUS = "corpus"
-_EARLIER = {"export_dtype": None}  # what a step ran with, if its release did not have the key
+# What a step ran with, if its release did not have the key.
+_EARLIER: dict[str, Any] = {"export_dtype": None, "evaluate": {}}
 
 
 def _fixed_settings(run: RunConfig) -> dict[str, Any]:
@@ -44,6 +46,11 @@ def training_settings(run: RunConfig, folder: RunFolder) -> dict[str, Any]:
     ending = {f"train.{k}": getattr(run.train, k) for k in ("steps", "epochs", "target_rouge1")}
     stages = stage_settings(run.corpus, math.inf if run.train.epochs else run.train.steps)
     return _fixed_settings(run) | corpus_settings(run, folder) | ending | {"data.stages": stages}
+
+
+def evaluation_settings(run: RunConfig) -> dict[str, Any]:
+    """Only the keys that are set, so that a run from before there was a key stays up to date."""
+    return {"evaluate": with_stand_ins(run.evaluate.model_dump(exclude_defaults=True))}
 
 
 def settings_of(folder: RunFolder, step: str, run: RunConfig) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from snakelm.checkpoint.trained import StepRange, describe_changes
+from snakelm.evaluate.record import RunScore
 from snakelm.hardware.monitor import FIGURES
 
 _FIGURES = {
@@ -18,8 +19,9 @@ _FIGURES = {
     "device": ("peak_flops", "ceiling_flops"),
 }
 _GROUPS = ("step_parts", "probe", "memory")  # of `train`
-_OTHER_GROUPS = ("node", "data", "sweep", "predicted", "prediction_error")
+_OTHER_GROUPS = ("node", "data", "sweep", "predicted", "prediction_error", "evaluation")
 _SWEEP_FIGURES = ("e2e_time", "p_whole", "p_train", "p_core", "mfu", "scaling_efficiency")
+_OF_A_SCORE = ("standard_error", "examples", "chance")
 _DATA_FIGURES = ("documents", "tokens", "bytes_per_token", "replaced_surrogates", "epochs")
 
 
@@ -37,7 +39,23 @@ def report_figures(results: Mapping[str, Any], stored: Iterable[str]) -> dict[st
         figures |= {f"sweep.{row['name']}.{key}": row.get(key) for key in _SWEEP_FIGURES}
     for key, each in (results.get("prediction") or {}).get("figures", {}).items():
         figures |= {f"predicted.{key}": each["predicted"], f"prediction_error.{key}": each["error"]}
+    for score in _scores(results, "scores"):
+        figures[f"evaluation.{score.key}"] = score.value
+        figures |= {f"evaluation.{score.key}.{key}": getattr(score, key) for key in _OF_A_SCORE}
     return figures | (_data_figures(results["data"]) if results.get("data") else {})
+
+
+def report_curves(results: Mapping[str, Any]) -> dict[str, dict[int, float]]:
+    """Each score that was taken at several steps of training."""
+    curves: dict[str, dict[int, float]] = {}
+    if earlier := _scores(results, "curve"):
+        for score in (*earlier, *_scores(results, "scores")):
+            curves.setdefault(f"curve.{score.key}", {})[score.step or 0] = score.value
+    return curves
+
+
+def _scores(results: Mapping[str, Any], key: str) -> list[RunScore]:
+    return [RunScore(**each) for each in (results.get("evaluation") or {}).get(key, [])]
 
 
 def _data_figures(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from snakelm.config.paths import ALL_STEPS, OWN_STEPS
 from snakelm.config.twin import holds_rehearsal
 from snakelm.core.events import Attempt, StepOutline
 from snakelm.tracking.curves import ALL_CURVES, MAIN_CURVES, CurveSender
-from snakelm.tracking.reported import report_figures, report_tags
+from snakelm.tracking.reported import report_curves, report_figures, report_tags
 from snakelm.tracking.store import Point, Store, StoredRun
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -147,6 +147,9 @@ class TrackedRun:
             return
         stored_metrics, stored_tags = parent.names()
         _log_figures(parent, report_figures(results, stored_metrics), reported_at)
+        for key, values in report_curves(results).items():
+            news = sorted(values.items() - parent.history(key).items())
+            parent.log_points(Point(key, value, reported_at, step) for step, value in news)
         parent.log_files([folder.report, folder.metrics])
         child = self._children["report"]
         child.log_files([folder.report, folder.metrics, folder.metrics_table, folder.steps_table])

@@ -98,6 +98,7 @@ def used_config(
     """`run` gives the sections that a step has `just_used`, and those that have no result yet."""
     kept = set(MODEL_SECTIONS if ranges or folder.model.exists() else ())
     made = {"inference": folder.generation, "sweep": sweep_table(folder)}
+    made |= {"evaluate": folder.evaluation} if run.evaluates else {}
     kept = (kept | {key for key, path in made.items() if path.exists()}) - set(just_used)
     with suppress(UserError):
         before = load_run(folder.config)
@@ -105,8 +106,9 @@ def used_config(
         run = run.model_copy(update={key: getattr(before, key) for key in kept})
         try:
             run.replace()
-        except ValidationError:  # generation's layout is another model's
-            run = run.model_copy(update={"inference": of_model.inference})
+        except ValidationError:  # the layouts after training are another model's
+            later = {"inference": of_model.inference, "evaluate": of_model.evaluate}
+            run = run.model_copy(update=later)
     return _with_settings(run, ranges[-1].settings) if ranges and run.trains else run
 
 

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 
 _LAST_CALL_SECONDS = 5  # before the time limit, after which a job cannot requeue itself
 _REQUEUE_SECONDS = 60  # for Slurm to end an attempt that has asked for that
+# The first describes the host, and the others need the harness, which only the host has.
+_NEVER_IN_RUNTIME = ("rehearsal", "download_evaluation", "score_tasks")
 
 
 class Attempt:
@@ -115,7 +117,7 @@ class Attempt:
     def _here(self, output: StepOutput, place: str) -> int:
         self._announce(output, host_name())
         on_host = [sys.executable, "-m", "snakelm", *self.arguments]
-        is_on_host = place == "submit-host" or self.step == "rehearsal"  # it describes the host
+        is_on_host = place == "submit-host" or self.step in _NEVER_IN_RUNTIME
         command = Command(on_host) if is_on_host else self._in_runtime({})
         variables = self.site.variables() | command.carrier()
         process = output.start(command.arguments, variables | (_marking() if is_on_host else {}))
@@ -196,9 +198,11 @@ class Attempt:
 
     def _visible(self) -> Iterator[Path]:
         from snakelm.data.store import local_inputs
+        from snakelm.evaluate.tasks import Task
 
         yield from (Path.cwd(), RESULTS, self.folder.root, self.site.data_folder)
-        yield from local_inputs(load_run(self.folder.requested))
+        yield from local_inputs(run := load_run(self.folder.requested))
+        yield from (path for name in run.evaluate.tasks for path in Task(name).files())
 
 
 def _marking() -> dict[str, str]:

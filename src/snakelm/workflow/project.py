@@ -32,6 +32,10 @@ from snakelm.workflow.slurm.request import Request, request_for
 from snakelm.workflow.status import jobs_of, submitted_jobs
 from snakelm.workflow.sweeps import Sweeps
 
+_EVALUATING = ("download_evaluation", "evaluate", "score_tasks")
+# The sections that may change while a job of another step waits.
+_USED_BY = {"inference": ("gemm_profile", "inference", "evaluate"), "evaluate": _EVALUATING}
+
 
 class Project:
     """`is_main` is false where Snakemake reads the workflow again, inside a job."""
@@ -104,6 +108,7 @@ class Project:
             return
         made = {"pretrain": folder.trained} if run.trains else {}
         made["inference"] = folder.generation
+        made |= {"evaluate": folder.metrics} if run.evaluates else {}
         due = [step for step, path in made.items() if not path.exists()]
         for step in due:
             request = self.request(step, name)
@@ -116,7 +121,7 @@ class Project:
         return request_for(step, name, self.runs[name], self.site, self.config.cluster.gres)
 
     def prerequisites(self, step: Step, name: str, output: Path) -> list[Path]:
-        """The missing image or check-up that a step waits for.
+        """The missing image, check-up or evaluation data that a step waits for.
 
         They are no inputs of a finished step, which a new image would otherwise put out of date.
         """
@@ -126,6 +131,9 @@ class Project:
         needed = self.runtime.prerequisites() if is_submitted or self.place == "workstation" else []
         if is_submitted and step.name == "pretrain" and self._is_large(name):
             needed = [*needed, run_folder(name).doctor]
+        if step.name == "pretrain" and self.runs[name].evaluate.lists_anything:
+            # What cannot be fetched is to show before the hours of training.
+            needed = [*needed, self.store.evaluation(self.runs[name])]
         return [path for path in needed if not path.exists()]
 
     def _is_large(self, name: str) -> bool:
@@ -150,6 +158,8 @@ class Project:
                 self.runs.check_exportable(name)
             if step == "inference":
                 self.runs.check_prompts(name)
+        for name in {name for step, name in steps if step in _EVALUATING}:
+            self.runs.check_evaluation(name)
         for name in {name for step, name in steps if step == "pretrain"} | dict(points).keys():
             self.runs.check_token_files(name)
             if ("pretrain", name) in steps:
@@ -204,7 +214,7 @@ class Project:
                     raise UserError(
                         f"{step} of {name} is Slurm job {job}. {remedy} Or add --profile."
                     )
-                unused = set() if step in ("gemm_profile", "inference") else {"inference"}
+                unused = {key for key, users in _USED_BY.items() if step not in users}
                 unused.add("sweep")  # each of its jobs has a run file of its own
                 then = load_run(resolved) if resolved.exists() else run
                 if then.model_dump(exclude=unused) != run.model_dump(exclude=unused):

@@ -15,6 +15,7 @@ from snakelm.data.store import check_local_inputs
 from snakelm.plan.schema import Plan
 from snakelm.plan.text import describe_plan
 from snakelm.report.summary import summarise
+from snakelm.steps.download_evaluation import check_task_files
 from snakelm.steps.registry import find_step
 from snakelm.steps.rehearsal import real_command, rehearsal_settings, shortfall
 from snakelm.steps.settings import record_start, recorded_settings
@@ -101,6 +102,7 @@ class Rehearsals:
         try:
             sweep_points(run)
             check_local_inputs(run)
+            check_task_files(run)
         except MissingInput as error:
             warn(f"the real run will need more than the rehearsal does. {error}")
         except UserError as error:
@@ -142,6 +144,10 @@ class Rehearsals:
     def begin(self) -> None:
         """Those that `set_apart` found a step of."""
         for name in self._starting:
+            try:
+                self._runs.check_evaluation(name, self._runs.described(name))
+            except UserError as error:
+                warn(f"the real run could not be evaluated from here. {error}")
             self._runs.write_config(name, self._runs.described(name))
             record_start(run_folder(name), "rehearsal")
 

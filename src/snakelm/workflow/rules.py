@@ -175,10 +175,21 @@ class StepRule:
         return self._project.store.root / "logs" / f"{title}.log"
 
     @property
-    def threads(self) -> int:
+    def threads(self) -> int | Callable[[Any], int]:
         """A Slurm job has cores of its own."""
         cores = 1 if self._project.config.cluster else self._rules.workflow.cores
-        return int(min(self.step.resources.threads, cores))
+        most, spares = (
+            int(min(self.step.resources.threads, cores)),
+            self.step.resources.spares_a_core,
+        )
+        if spares is None or most == 1:
+            return most
+
+        @checked
+        def of_run(wildcards: Any) -> int:
+            return most - spares(self._project.runs[self._rules.run_name(wildcards)])
+
+        return of_run
 
     @property
     def resources(self) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from snakelm.infer.chat import prompting_of_run
 from snakelm.infer.prompts import check_prompts, gather_prompts
 from snakelm.models import architecture_of
 from snakelm.steps.decompress_weights import has_used_its_weights
+from snakelm.steps.download_evaluation import check_local_texts, check_task_files, tasks_of
 from snakelm.steps.registry import Job, Step
 from snakelm.steps.run_file import load_whole_run
 from snakelm.steps.settings import CORPUS, changed_settings, write_request
@@ -88,6 +89,7 @@ class Runs:
         try:
             version = data_version_of(run_folder(name))
             check_local_inputs(run, not has_used_its_weights(run, run_folder(name)), version)
+            check_task_files(run)
             sweep_points(run)
             if run.trains:
                 self._check_resumable(name, run)
@@ -140,6 +142,23 @@ class Runs:
                 prompts = gather_prompts(run.inference, prompting_of_run(run, model, tokenizer))
                 if context:
                     check_prompts(prompts, model, run.inference.max_new_tokens)
+        except UserError as error:
+            raise UserError(f"{run_file(name)}: {error}") from None
+
+    def check_evaluation(self, name: str, run: RunConfig | None = None) -> None:
+        """All that needs no network."""
+        run = run or self[name]
+        try:
+            for task in tasks_of(run):
+                task.check()
+            check_local_texts(run, self.store)
+            window = run.evaluate.window
+            context = window and not run.model.has_encoder and known_context(run, self.store)
+            if window and context and window > context:
+                raise UserError(
+                    f"evaluate.window ({window:,}) is longer than the model's {context:,} "
+                    "positions. Lower it, or leave it out."
+                )
         except UserError as error:
             raise UserError(f"{run_file(name)}: {error}") from None
 

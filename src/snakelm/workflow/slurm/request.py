@@ -163,7 +163,7 @@ def _spread(
     key = next((each for each in needs.layouts if each != "parallel" or run.trains), None)
     if key is None:
         return 1, 1
-    ranks, tensor = getattr(run, key).ranks, getattr(run, key).tensor
+    ranks, tensor = run.layout_of(key).ranks, run.layout_of(key).tensor
     room = kind.count or ranks  # without devices, one node takes them all
     if tensor > room:
         raise UserError(
