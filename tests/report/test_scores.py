@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-import pandas
+import pyarrow.parquet as pq
 import pytest
 from report.full_run import write_scores
 from report.test_pages import Page
@@ -24,6 +24,7 @@ def reported(root, name, text="news", run=RUN, scored_step=10, **figures):
     return written.folder
 
 
+@pytest.mark.slow
 def test_only_like_is_compared_with_like(tmp_path):
     folders = [
         reported(tmp_path, "a"),
@@ -41,7 +42,7 @@ def test_only_like_is_compared_with_like(tmp_path):
     results = folders[0].results
     shown = Page(results.report.read_text()).sections["scores"]
     assert "news = the same news" in shown and shown.count("within the noise") == 2
-    (scores,) = pandas.read_parquet(results.metrics_table).query("run == 'c'")["evaluation.scores"]
+    scores = pq.read_table(results.metrics_table)["evaluation.scores"][2].as_py()
     assert (scores[-1]["value"], scores[-1]["standard_error"]) == (0.7, 0.05)
 
 

@@ -62,6 +62,7 @@ def with_documents(tiny, name, lengths, split):
     return tiny.run(data={"prefix": str(tiny.root / name), "split": split}, train=BRIEF)
 
 
+@pytest.mark.slow
 def test_the_test_share_is_the_last_documents_at_each_kept_step(tiny, out, data):
     curve = {"starting_weights": True, "checkpoints": True}
     run = tiny.run(data={"split": "80,10,10"}, train={"steps": 4, "save_every": 2}, evaluate=curve)
@@ -105,6 +106,7 @@ def test_one_long_document_is_cut_but_not_if_an_earlier_release_trained_on_it(ti
     )
 
 
+@pytest.mark.slow
 def test_an_empty_share_costs_no_import_of_torch(tiny, out, data):
     run = with_documents(tiny, "few", [30] * 20, "949,50,1")
     trained(run, out, data)
