@@ -110,7 +110,7 @@ class DataStore:
         section = run.evaluate
         texts = [_corpus_settings(text.data, DATA_VERSION) for text in section.texts.values()]
         tasks = section.model_dump(include={"tasks", "few_shot", "limit", "chat"})
-        key = _key("evaluation", DATA_VERSION, texts, tasks)
+        key = _key("evaluation", DATA_VERSION, texts, tasks, run.whole.decontaminates)
         return self.root / "evaluations" / key / "ready.json"
 
     def entries(self, run: RunConfig) -> dict[str, Path]:

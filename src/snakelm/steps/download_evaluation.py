@@ -34,7 +34,7 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
         for document in _documents(name, text):
             digest.update(document.encode() + b"\0")
         digests.append(digest.hexdigest())
-    for task in tasks_of(run):
+    for task in _tasks_to_prepare(run):
         with sole_writer(task.folder(store.root)):
             prepare_task(task, store.root)
     Fetched(digests=digests).write(store.evaluation(run))
@@ -50,6 +50,12 @@ def tasks_of(run: RunConfig) -> list[Task]:
     """Each is prepared in its `folder(store.root)`."""
     section = run.evaluate
     return [Task(name, section.few_shot, section.limit, section.chat) for name in section.tasks]
+
+
+def _tasks_to_prepare(run: RunConfig) -> list[Task]:
+    """Cleaning reads all of a task's examples, whatever the run's limit, on a node too."""
+    whole = [Task(name) for name in run.evaluate.tasks] if run.whole.decontaminates else []
+    return [*tasks_of(run), *whole]
 
 
 def check_task_files(run: RunConfig) -> None:
@@ -101,7 +107,7 @@ def evaluation_inputs(job: Job, is_finished: bool = False) -> list[Path]:
 
 def _contents(job: Job) -> list[Path]:
     texts = [job.store.decompressed(text.data) for text in job.run.evaluate.texts.values()]
-    return texts + [task.folder(job.store.root) / TASK_FILE for task in tasks_of(job.run)]
+    return texts + [task.folder(job.store.root) / TASK_FILE for task in _tasks_to_prepare(job.run)]
 
 
 STEP = Step(

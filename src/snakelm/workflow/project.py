@@ -215,6 +215,7 @@ class Project:
                         f"{step} of {name} is Slurm job {job}. {remedy} Or add --profile."
                     )
                 unused = {key for key, users in _USED_BY.items() if step not in users}
+                unused -= {"evaluate"} if run.decontaminates else set()
                 unused.add("sweep")  # each of its jobs has a run file of its own
                 then = load_run(resolved) if resolved.exists() else run
                 if then.model_dump(exclude=unused) != run.model_dump(exclude=unused):
