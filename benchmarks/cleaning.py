@@ -5,7 +5,8 @@
 Words follow Zipf's law, and a third of the documents begin with one of a few boilerplates, so that
 those which must stay are not all unrelated. "90% alike" is read in three ways: see `EDITS`. Both
 contenders go from a JSONL file to the numbers of the documents to drop, on all cores, after their
-imports and a warm-up. With --megabytes, ours alone shows how time and memory grow.
+imports and a warm-up. datatrove takes a minute, so it has one round. With --megabytes, ours alone
+shows how time and memory grow.
 """
 
 import multiprocessing
@@ -188,7 +189,7 @@ def compare(language: str, words: np.ndarray, folder: Path, options: Any) -> Non
     logger.remove()
     with multiprocessing.get_context("fork").Pool(CORES) as pool:
         timed(partial(run_peer, pool, language, warm_up), 1)
-        peer, peer_seconds = timed(partial(run_peer, pool, language, corpus), options.rounds)
+        peer, peer_seconds = timed(partial(run_peer, pool, language, corpus), 1)
     timed(partial(run_ours, warm_up), 1)
     ours, seconds = timed(partial(run_ours, corpus), options.rounds)
     loose, loose_seconds = timed(partial(run_ours, corpus, similarity=LOOSE), 1)
