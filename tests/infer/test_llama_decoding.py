@@ -134,7 +134,7 @@ def test_the_gemms_of_ranks_that_share_kv_heads():
 
 
 def test_a_kv_cache_that_is_made_in_a_graph_shares_no_memory_with_the_layers():
-    """A prompt of one token is graphed from its first step. Here the cache has an MLP's size."""
+    """Here the cache has an MLP's size."""
     weights = RandomWeights(LLAMA.model_copy(update={"ffn_size": 12 * LLAMA.kv_heads * 16}))
     prompting = weights.architecture.prompting(None)
     prompting.end_ids.clear()

@@ -26,6 +26,11 @@ class Span(NamedTuple):
         """Into `slots`."""
         return range(len(self.slots) - len(self.ids), len(self.slots))
 
+    @property
+    def is_generated(self) -> bool:
+        """Then its tokens attend by themselves, and all their logits are wanted."""
+        return len(self.slots) > len(self.prefix.source) + len(self.prefix.ids)
+
 
 def token_rows(spans: Sequence[Span], rows: int, width: int, spare_slot: int) -> np.ndarray:
     """A row for each token, with room for `width` slots. Further rows touch only `spare_slot`.

@@ -36,8 +36,7 @@ class Runner:
         singles = [span for span in spans if span.by_token]
         tokens = sum(len(span.ids) for span in singles)
         width = max((len(span.slots) for span in singles), default=0)
-        is_plain = all(s.by_token and s.logits == len(s.ids) and not s.encodes for s in spans)
-        if self._uses_graph and is_plain:
+        if self._uses_graph and all(span.is_generated for span in spans):
             shape = _padded(tokens), WINDOW * math.ceil(width / WINDOW)
             step, rows = self._graph(output_layer, shape), self._rows(singles, *shape)
             logits = _through_stage(model, partial(step, rows), shape[0])

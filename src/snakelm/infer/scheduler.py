@@ -112,9 +112,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._most_running:
             return None
         search = self.waiting[0]
-        found = self.slots.find(
-            _root(search), search.prompt[: -search.wanted]
-        )  # logits are not kept
+        found = self.slots.find(_root(search), search.prompt[: -search.wanted])
         if len(found) < search.prefix.indivisible:
             found = []
         if (slots := self.slots.claim(found, search.slots)) is None:
