@@ -198,7 +198,7 @@ def test_an_evaluate_section_adds_only_its_own_steps_and_the_report(folder, firs
     output = folder.snakemake(TARGET)
     own = ["download_evaluation", "evaluate", "score_tasks", "report"]
     assert folder.rules() == steps_shown(output) == own
-    assert re.search(r"Test +news: loss .*\n +choice: acc ", output)
+    assert re.search(r"Scores +news: loss .*\n +choice: acc ", output)
     scores = folder.read_json(TARGET)["evaluation"]["scores"]
     assert [(s["name"], s["examples"]) for s in scores if s["metric"] == "acc"] == [("choice", 4)]
 

@@ -99,6 +99,7 @@ def test_the_demo_from_a_built_wheel_beats_unigrams(tmp_path):
     figures = r"loss \S+  lr \S+  grad \S+  \d+ tokens/s  MFU ([\d.]+%|n/a)  \S+GiB  ETA \S+$"
     lines = re.findall(rf"^step (\d+)/200  {figures}", done.stdout, re.MULTILINE)
     assert [step for step, _ in lines] == ["50", "100", "150", "200"], done.stdout
+    assert re.search(r"Test loss \d\.\d+ ± 0\.\d+\.", done.stdout), done.stdout
     assert done.stdout.count("saving checkpoints/") == 4
     trained = json.loads((tmp_path / "d/results/demo/trained.json").read_text())
     assert trained["val_loss"] < trained["unigram_val_loss"] - 0.2

@@ -6,11 +6,11 @@ import sys
 from itertools import chain, repeat
 
 from snakelm.config import RunFolder
+from snakelm.config.evaluate import TEST_SHARE
 from snakelm.config.project import load_project
 from snakelm.config.tracking import is_server, resolve_uri
 from snakelm.core.console import hanging
 from snakelm.core.redaction import redact_addresses
-from snakelm.evaluate.record import RunScore
 from snakelm.infer.generated import Generated
 from snakelm.report import wording
 from snakelm.report.rehearsal import rehearsal_rows
@@ -44,11 +44,12 @@ def _measured_rows(metrics: Metrics, folder: RunFolder) -> Rows:
     rows = []
     if train := metrics.train:
         rows.append(("Loss", f"{wording.loss(train.final_loss)} after {train.steps:,} steps."))
-        rows.append(("", wording.learning_verdict(train)))
+        verdicts = wording.learning_verdict(train), wording.held_out_verdict(metrics.evaluation)
+        rows.append(("", " ".join(filter(None, verdicts))))
         if scores := wording.scores_verdict(train):
             rows.append(("Scores", scores))
     if metrics.evaluation:
-        rows += zip(chain(["Test"], repeat("")), _score_lines(metrics.evaluation), strict=False)
+        rows += zip(chain(["Scores"], repeat("")), _score_lines(metrics.evaluation), strict=False)
     if folder.generation.exists():
         samples = Generated.read(folder.generation).samples
         rows += [("Sample", _one_line(s.text)) for s in samples[:1]]
@@ -64,19 +65,15 @@ def _measured_rows(metrics: Metrics, folder: RunFolder) -> Rows:
 
 
 def _score_lines(evaluation: EvaluationMetrics) -> list[str]:
-    lines, subjects = [], headlines(evaluation.scores)
+    lines, subjects = [], headlines(s for s in evaluation.scores if s.name != TEST_SHARE)
     for first in subjects[:_SCORED]:
         own = [s for s in evaluation.scores if (s.kind, s.name) == (first.kind, first.name)]
-        shown = [s for s in own if s.kind == "task" or s.metric != "perplexity"]
-        lines.append(f"{first.name}: {', '.join(map(_with_error, shown))}.")
+        shown = (s for s in own if s.kind == "task" or s.metric != "perplexity")
+        figures = (f"{wording.metric_name(s.metric)} {wording.with_error(s)}" for s in shown)
+        lines.append(f"{first.name}: {', '.join(figures)}.")
     if more := subjects[_SCORED:]:
         lines.append(f"The report has {len(more):,} more.")
     return lines + evaluation.notes
-
-
-def _with_error(score: RunScore) -> str:
-    error = "" if score.standard_error is None else f" ± {wording.scored(score.standard_error)}"
-    return f"{wording.metric_name(score.metric)} {wording.scored(score.value)}{error}"
 
 
 def _prediction_rows(metrics: Metrics) -> Rows:

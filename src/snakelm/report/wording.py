@@ -1,6 +1,7 @@
 """Numbers and verdicts in words, the same on the page and in the terminal."""
 
-from snakelm.report.schema import Metrics, TrainMetrics
+from snakelm.evaluate.record import RunScore
+from snakelm.report.schema import EvaluationMetrics, Metrics, TrainMetrics
 
 Rows = list[tuple[str, str]]  # for the terminal: a label, which may be empty, and its text
 
@@ -42,6 +43,11 @@ def scored(value: float | None) -> str:
     if abs(value) >= 1e9 or 0 < abs(value) < 5e-4:
         return f"{value:.1e}"
     return f"{value:.3f}" if abs(value) < 10 else f"{value:,.{1 if abs(value) < 1000 else 0}f}"
+
+
+def with_error(score: RunScore) -> str:
+    error = "" if score.standard_error is None else f" ± {scored(score.standard_error)}"
+    return scored(score.value) + error
 
 
 def metric_name(key: str) -> str:
@@ -98,6 +104,12 @@ def learning_verdict(train: TrainMetrics) -> str:
         f"Validation loss {loss(train.val_loss)} {beats} counting unigrams "
         f"({loss(train.unigram_val_loss)})."
     )
+
+
+def held_out_verdict(evaluation: EvaluationMetrics | None) -> str | None:
+    if evaluation is None or evaluation.test_loss is None:
+        return None
+    return f"Test loss {with_error(evaluation.scores[0])}."
 
 
 def scores_verdict(train: TrainMetrics) -> str | None:

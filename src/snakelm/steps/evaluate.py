@@ -194,10 +194,11 @@ def _inputs(job: Job) -> list[Path]:
 
 def _settings(run: RunConfig, folder: RunFolder) -> dict[str, Any]:
     """The scores do not depend on the layout, so that of `inference` may change."""
+    fetched = DataStore(Path()).evaluation(run).parent.name
     return {
         **evaluation_settings(run),
         **run.scoring.model_dump(include={"dtype", "quantize"}),
-        "texts": DataStore(Path()).evaluation(run).parent.name,
+        "texts": fetched if run.evaluate.texts else None,
         "tasks": [task.key() for task in tasks_of(run)],
     }
 
