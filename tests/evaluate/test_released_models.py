@@ -46,14 +46,6 @@ def test_the_loss_is_that_of_transformers(name, window, layouts, tmp_path):
         flags += ["--text", "short.txt", "--text", "*.txt", "--json"]
         texts = json.loads(snakelm("evaluate", name, *flags, cwd=tmp_path).stdout)["texts"]
         short, both = texts.values()
-        print(
-            "DIFF",
-            ranks,
-            tokens,
-            short["loss"] - loss,
-            both["loss"] - nats / tokens,
-            both["bits_per_byte"] - bits,
-        )
         assert short["loss"] == pytest.approx(loss, abs=1e-4)
         assert both["tokens"] == tokens
         assert both["loss"] == pytest.approx(nats / tokens, abs=1e-4)
