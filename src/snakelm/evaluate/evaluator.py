@@ -31,7 +31,7 @@ class Likelihoods(NamedTuple):
     """Of a window's targets."""
 
     values: np.ndarray  # each one's log-probability
-    is_greedy: np.ndarray  # whether each is the likeliest token
+    is_greedy: np.ndarray  # whether each is the likeliest token, if that was asked
 
 
 class Evaluator:
@@ -55,7 +55,10 @@ class Evaluator:
         self.model = load_on_rank(found, settings, Workload(1, self._chunk, 1), mesh)
 
     def score(
-        self, windows: Sequence[Window], advance: Callable[[float], None] = lambda _: None
+        self,
+        windows: Sequence[Window],
+        advance: Callable[[float], None] = lambda _: None,
+        finds_greedy: bool = True,
     ) -> list[Likelihoods]:
         """Each has targets, and fits the model. A prompt that several share is fed once.
 
@@ -67,7 +70,7 @@ class Evaluator:
         replica, replicas = self.mesh.shard("samples")
         together = max(1, min(_DEALT_TOGETHER, len(order) // (_DEALT_TOGETHER * replicas)))
         own = [n for at, n in enumerate(order) if at // together % replicas == replica]
-        number_of = {self._search(windows[number]): number for number in own}
+        number_of = {self._search(windows[number], int(finds_greedy)): number for number in own}
         table, total = np.zeros((2, starts[-1])), sum(sizes[number] for number in own)
         # Room for the longest, and for the prefix cache to keep the one before.
         slots = 2 * max((search.slots for search in number_of), default=0) + self._chunk
@@ -87,5 +90,5 @@ class Evaluator:
             table = summed.cpu().numpy() / (self.mesh.layout.ranks // replicas)
         return [Likelihoods(table[0, a:b], table[1, a:b] > 0) for a, b in pairwise(starts)]
 
-    def _search(self, window: Window) -> Scoring:
-        return Scoring(self.prompting.prefix_of_text(window.prompt), window.targets)
+    def _search(self, window: Window, top: int) -> Scoring:
+        return Scoring(self.prompting.prefix_of_text(window.prompt), window.targets, top)

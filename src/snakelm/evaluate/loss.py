@@ -140,5 +140,5 @@ def _with_nats(
 ) -> Iterator[tuple[_Placed, float]]:
     windows = [each.window for each in batch]
     tokens = sum(len(window.targets) for window in windows)
-    found = evaluator.score(windows, lambda share: advance(share * tokens))
+    found = evaluator.score(windows, lambda share: advance(share * tokens), finds_greedy=False)
     return zip(batch, (-float(each.values.sum()) for each in found), strict=True)
