@@ -24,9 +24,9 @@ def test_cleaning_goes_on_after_a_kill_and_a_run_keeps_its_tokens(folder, tiny):
     chinese.write_jsonl(folder.root / "a.jsonl", [*texts, *planted])
     chinese.write_jsonl(folder.root / "quiz.jsonl", [quiz])
     clean = {"dedup": "near", "quality": True, "decontaminate": True}
-    data = {"prefix": None, "source": "a.jsonl", "shards": 2, "clean": clean}
-    run = tiny.run(data=data, train={"steps": 2}).model_dump()
-    run["evaluate"]["texts"] = {"quiz": "quiz.jsonl"}
+    data = {"source": "a.jsonl", "shards": 2, "clean": clean}
+    run = tiny.run(train={"steps": 2}).model_dump()
+    run |= {"data": data, "evaluate": {"texts": {"quiz": "quiz.jsonl"}}}
     folder.write("config/runs/clean.yaml", run)
     folder.environment.pop("SNAKELM_DATA_DIR", None)
     target = "results/clean/trained.json"

@@ -46,7 +46,7 @@ class NodeClass(Section):
 
 class Placement(Section):
     cpu_steps: str = "cpu"
-    """The class of nodes for decompress, vocabulary, preprocess and convert."""
+    """The class of nodes for decompress, cleaning, vocabulary, preprocess and convert."""
     device_steps: str = "default"
     """The class of nodes for pretrain, sweeps, gemm_profile, inference and evaluate."""
     runs: dict[str, str] = {}
