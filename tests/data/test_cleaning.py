@@ -4,6 +4,7 @@ import random
 import re
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +23,9 @@ from snakelm.data.store import DataStore
 from snakelm.data.tokens.corpus import Tokenising
 from snakelm.data.tokens.indexed import TokenFile, token_paths
 from snakelm.data.tokens.shards import Shard
-from snakelm.steps import vocabulary
+from snakelm.data.tokens.summary import Tokenised
+from snakelm.report.held_out import leak_notices
+from snakelm.steps import preprocess, vocabulary
 from snakelm.tokenizers.tokenizer import Tokenizer
 
 MODEL = {"family": "gpt2", "layers": 1, "hidden_size": 32, "heads": 4, "seq_length": 16}
@@ -223,6 +226,7 @@ def test_a_missing_library_is_named(make, tmp_path, monkeypatch):
         make(["a", "b"], dedup="near").write(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [("exact",), ("near", "--partitions", "3")])
 def test_the_command_drops_copies_and_leaves_only_token_files(make, tiny, tmp_path, flags):
     make([edited(english(seed % 4), seed // 8 + 50) for seed in range(12)])
@@ -284,6 +288,36 @@ def test_a_vocabulary_is_trained_on_what_is_kept(tmp_path):
         folder = vocabulary.trained_vocabulary(run, DataStore(tmp_path / "data"))
         learnt[is_cleaned] = "qq" in Tokenizer.load(folder).vocabulary()
     assert learnt == {False: True, True: False}
+
+
+@pytest.mark.slow
+def test_all_examples_of_a_task_are_removed_and_a_later_text_is_named(tiny, tmp_path):
+    questions = ["".join(english(seed, 10)).strip() for seed in range(3)]
+    rows = [{"q": each, "a": ["not this one", "it is this one"], "right": 1} for each in questions]
+    (tmp_path / "quiz.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    task = {
+        "task": "quiz",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "quiz.jsonl")}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        **{"doc_to_text": "q", "doc_to_choice": "a", "doc_to_target": "right"},
+    }
+    (tmp_path / "quiz.yaml").write_text(json.dumps(task))
+    texts = [f"{questions[2]}? It is this one.", f"{questions[2]}? Not this one."]
+    (tmp_path / "a.jsonl").write_text(lines(texts))
+    run = run_of(
+        {"source": str(tmp_path / "a.jsonl"), "clean": {"decontaminate": True}},
+        tokenizer={"file": str(tiny.root / "bytes.json")},
+        evaluate={"tasks": [str(tmp_path / "quiz.yaml")], "limit": 1},
+    )
+    preprocess.prepare(run, None, store := DataStore(tmp_path / "data"))
+    made = Tokenised.read(Tokenised.beside(store.token_prefix(run)))
+    assert (made.documents, made.cleaned.rules[0].examples[0].text) == (1, texts[0])
+    corpora = [SimpleNamespace(name="a", cleaned=made.cleaned, overlap=None)]
+    assert leak_notices(run, corpora) == []
+    (notice,) = leak_notices(run.replace(evaluate={"texts": {"news": "b"}}), corpora)
+    assert "before `evaluate` listed news" in notice
 
 
 def test_a_million_copies_take_no_pairwise_comparison():

@@ -17,6 +17,17 @@ from snakelm.data.markers import sole_writer
 pytestmark = pytest.mark.slow
 
 
+def test_cleaning_comes_before_the_vocabulary_and_the_tokens(folder, tiny):
+    chinese.write_jsonl(folder.root / "a.jsonl", chinese.documents(9))
+    data = {"source": "a.jsonl", "shards": 2, "clean": {"dedup": "near"}}
+    run = tiny.run().model_dump() | {"data": data, "tokenizer": {"train_bpe": 300}}
+    folder.write("config/runs/clean.yaml", run)
+    folder.snakemake("-n", "results/clean/trained.json")
+    cleaning = ["clean_shard", "clean_shard", "clean_corpus"]
+    assert folder.rules()[2:-1] == [*cleaning, "vocabulary", "shard", "shard", "preprocess"]
+
+
+@pytest.mark.soak
 def test_cleaning_goes_on_after_a_kill_and_a_run_keeps_its_tokens(folder, tiny):
     texts = ["".join(chinese.documents(2, seed)) for seed in range(40)]
     quiz = "".join(map(chr, range(0x5000, 0x5020)))
