@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import cycle, product
 
@@ -163,6 +164,8 @@ def _svg(axes: Axes, legend_columns: int = 4) -> str:
     )
     text = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
+        figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
     svg = text.getvalue()[text.getvalue().index("<svg") :]
     return re.sub(rf"(?<=: )({'|'.join(_COLOURS)})", lambda c: f"var(--{_COLOURS[c[0]]})", svg)
