@@ -62,7 +62,7 @@ def find_overlap(
     shares = [_shares(run, tokens, sample_tokens) for tokens in files]
     if held_out:
         shares[0][1] = _Share(held_out, _bounds(run, held_out))
-    lengths, digests = set(), {}
+    lengths, digests = set[int](), dict[tuple[int, int], list[bytes]]()
     for number, (_, *others) in enumerate(shares):
         for split, share in enumerate(others):
             documents = list(share.sample(_HELD_OUT, len(shares)))
