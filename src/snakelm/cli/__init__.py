@@ -22,6 +22,7 @@ from snakelm.cli import (
     plan,
     preprocess,
     run,
+    serve,
     status,
     step,
     sync,
@@ -52,6 +53,7 @@ app.command()(gemm.gemm)
 app.command()(generate.generate)
 app.command()(decode.decode)
 app.command(cls=evaluate.Command)(evaluate.evaluate)
+app.command()(serve.serve)
 app.command()(doctor.doctor)
 app.command()(status.status)
 app.command("exec", context_settings=PASS_THROUGH | {"allow_interspersed_args": False})(
@@ -61,6 +63,7 @@ app.command()(sync.sync)
 app.command()(ui.ui)
 app.command(hidden=True)(launch.launch)
 app.command(hidden=True)(step.step)
+app.command(hidden=True)(serve.serve_job)
 
 
 @app.callback(invoke_without_command=True)

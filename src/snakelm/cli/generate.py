@@ -14,6 +14,24 @@ TokenizerOption = Annotated[
     Option(help="A tokenizer.json, a .model file or their folder, in place of the model's."),
 ]
 HeadsOption = Annotated[int | None, Option(min=1, help="For formats that do not record them.")]
+TensorOption = Annotated[int | None, Option(min=1, help="Tensor-parallel ranks. Default 1.")]
+PipelineOption = Annotated[int | None, Option(min=1, help="Pipeline stages. Default 1.")]
+DtypeOption = Annotated[
+    str | None, Option(metavar="auto|fp32|bf16|fp16", help="auto: fp32 on a CPU, else 16-bit.")
+]
+QuantizeOption = Annotated[
+    str | None, Option(metavar="int8|int4", help="Hold the layers' weights in this form.")
+]
+DeviceOption = Annotated[str, Option(metavar="auto|cpu|cuda", help="cuda is also HIP.")]
+GemmProfileOption = Annotated[
+    Path | None, Option(help="A profile.json. By default, that of the model's run.")
+]
+GraphOption = Annotated[
+    bool | None, Option(help="Record a step and replay it. By default, where that works.")
+]
+SpeculateOption = Annotated[
+    bool, Option("--speculate", help="Draft from the text's own n-grams. The tokens stay.")
+]
 
 
 def _csv(help: str) -> Any:
@@ -41,8 +59,8 @@ def generate(
     glm_config: Annotated[
         str | None, Option(metavar="INI", help="A glm_config.ini. Flags and MODEL override it.")
     ] = None,
-    tp: Annotated[int | None, Option(min=1, help="Tensor-parallel ranks. Default 1.")] = None,
-    pp: Annotated[int | None, Option(min=1, help="Pipeline stages. Default 1.")] = None,
+    tp: TensorOption = None,
+    pp: PipelineOption = None,
     batch_size: Annotated[int | None, Option(min=1, help="Prompts at a time. Default 16.")] = None,
     max_new_tokens: Annotated[
         int | None,
@@ -69,30 +87,20 @@ def generate(
     stop_words_csv: Annotated[str | None, _csv("FasterTransformer's stop_words.csv.")] = None,
     bad_words_csv: Annotated[str | None, _csv("FasterTransformer's bad_words.csv.")] = None,
     end_id: Annotated[int | None, Option(min=0, help="Also stop at this id.")] = None,
-    dtype: Annotated[
-        str | None, Option(metavar="auto|fp32|bf16|fp16", help="auto: fp32 on a CPU, else 16-bit.")
-    ] = None,
-    quantize: Annotated[
-        str | None, Option(metavar="int8|int4", help="Hold the layers' weights in this form.")
-    ] = None,
-    device: Annotated[str, Option(metavar="auto|cpu|cuda", help="cuda is also HIP.")] = "auto",
+    dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
+    device: DeviceOption = "auto",
     tokenizer: TokenizerOption = None,
     heads: HeadsOption = None,
-    gemm_profile: Annotated[
-        Path | None, Option(help="A profile.json. By default, that of the model's run.")
-    ] = None,
+    gemm_profile: GemmProfileOption = None,
     stream: Annotated[
         bool | None, Option(help="Print text as it comes. By default, on a terminal.")
     ] = None,
     out: Annotated[
         Path | None, Option(help="Gets a line of ids for each sample: the prompt and what follows.")
     ] = None,
-    graph: Annotated[
-        bool | None, Option(help="Record a step and replay it. By default, where that works.")
-    ] = None,
-    speculate: Annotated[
-        bool, Option("--speculate", help="Draft from the text's own n-grams. The tokens stay.")
-    ] = False,
+    graph: GraphOption = None,
+    speculate: SpeculateOption = False,
 ) -> None:
     """Continue prompts with a model, fill their blanks, write their targets, or chat."""
     from snakelm.config import InferenceConfig, TrainConfig

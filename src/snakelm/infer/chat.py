@@ -17,7 +17,7 @@ class Chatting(Prompting):
 
     def __init__(self, vocab_size: int, chat: ChatFormat, system: str | None = None) -> None:
         super().__init__(vocab_size, chat.tokenizer)
-        self._chat, self._opening = chat, [] if system is None else [Message("system", system)]
+        self.chat, self._opening = chat, [] if system is None else [Message("system", system)]
         self._end_of_turn = set() if chat.end_id is None else {chat.end_id}
         self.end_ids |= self._end_of_turn
 
@@ -32,10 +32,10 @@ class Chatting(Prompting):
 
     def encode(self, text: str, earlier: Sequence[Message] = ()) -> list[int]:
         try:
-            return self._chat.prompt([*self._opening, *earlier, Message("user", text)])
+            return self.chat.prompt([*self._opening, *earlier, Message("user", text)])
         except TemplateProblem as problem:
             remedy = "Leave the system message out" if self._opening else "Use another model"
-            raise UserError(f"{self._chat.origin} {problem}. {remedy}.") from None
+            raise UserError(f"{self.chat.origin} {problem}. {remedy}.") from None
 
     def arrange(self, prompt: Sequence[int], completion: Sequence[int], final: bool) -> list[Run]:
         return super().arrange(prompt, completion, final)[1:]

@@ -7,9 +7,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-
 from snakelm.core.console import say, warn
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.infer.chat import Chatting
@@ -73,8 +70,4 @@ def _next_line(lines: Connection, mesh: Mesh, at_terminal: bool) -> str:
         pass
     # Unbuffered, or `poll` would miss the lines that were read ahead.
     line = io.FileIO(lines.fileno(), closefd=False).readline() if mesh.rank == 0 else b""
-    if mesh.layout.ranks > 1 and (size := int(mesh.sum([len(line)])[0])):
-        sent = torch.tensor([*line.ljust(size)], dtype=torch.uint8, device=mesh.device)
-        dist.broadcast(sent, 0)
-        line = bytes(sent.tolist())
-    return line.decode("utf-8-sig", "replace")
+    return mesh.broadcast(line).decode("utf-8-sig", "replace")

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from snakelm.config import InferenceConfig
@@ -11,7 +11,7 @@ from snakelm.infer.engine import Engine
 from snakelm.infer.graph import FEWEST_STEPS, probe_graph
 from snakelm.infer.loading import LoadedModel
 from snakelm.infer.processors import LogitsProcessors
-from snakelm.infer.sampling import Sampling
+from snakelm.infer.sampling import Sampling, allows_pruning
 from snakelm.infer.scheduler import Scheduler
 from snakelm.infer.search import Search
 from snakelm.kernels.native import gemv
@@ -45,7 +45,8 @@ class Decoder:
             and settings.max_new_tokens >= FEWEST_STEPS
             and probe_graph(model.device, model.dtype, model.tensor_group)
         )
-        self.pruner = _make_pruner(model, settings, processors)
+        prunes = allows_pruning(settings, processors)
+        self.pruner = make_pruner(model, processors.never) if prunes else None
 
     def complete(
         self, prompts: Sequence[list[int]], watch: Watcher | None = None, resumes: bool = False
@@ -118,23 +119,13 @@ class Decoder:
         return Engine(self._model, Scheduler(max(slots, before * 3 // 2), size), self.uses_graph)
 
 
-def allows_pruning(settings: InferenceConfig, processors: LogitsProcessors) -> bool:
-    """Whether the largest logit is sure to be chosen, or one that the pruner knows about.
-
-    A CPU can find that one in a quarter of the bytes.
-    """
-    takes_the_best = settings.greedy and settings.beams == 1 and settings.repetition_penalty == 1
-    return takes_the_best and not processors.depend_on_position
-
-
-def _make_pruner(
-    model: LoadedModel, settings: InferenceConfig, processors: LogitsProcessors
-) -> PrunedLogits | None:
-    if not (allows_pruning(settings, processors) and model.stage.is_last):
+def make_pruner(model: LoadedModel, never: Collection[int]) -> PrunedLogits | None:
+    """For searches that rule out no other ids than these."""
+    if not model.stage.is_last:
         return None
     layer = model.stage.output
     if not gemv.can_prune(layer.weight):
         return None
-    unwanted = (*processors.never, *range(layer.size, layer.rows.stop))
+    unwanted = (*never, *range(layer.size, layer.rows.stop))
     excluded = [row - layer.rows.start for row in unwanted if row in layer.rows]
     return PrunedLogits(layer.weight, excluded)

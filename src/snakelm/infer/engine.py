@@ -30,15 +30,21 @@ class Engine:
         self._runner = Runner(model, scheduler.slots.count, uses_graph)
         self._weight_bytes = weight_bytes_per_step(model.stage)
 
+    @property
+    def slot_bytes(self) -> int:
+        """On this rank, once it has made a step."""
+        return self._runner.cache.slot_bytes
+
     @torch.inference_mode()
     @changing_lengths()
     def step(self, pruner: PrunedLogits | None = None) -> Step:
-        """Searches that are over then leave. A `pruner` must suit all that are running."""
+        """Searches that are over then leave. A `pruner` is used where it suits them all."""
         scheduler = self.scheduler
         turns = scheduler.schedule()
         filled = sum(job.filled for job in scheduler.running.values())
         choosing = [turn for turn in turns if turn.logits]
-        if not 0 < sum(turn.logits for turn in choosing) <= MOST_PRUNED_ROWS:
+        is_few = 0 < sum(turn.logits for turn in choosing) <= MOST_PRUNED_ROWS
+        if not (is_few and all(turn.search.allows_pruning for turn in choosing)):
             pruner = None
         logits = self._runner.logits([span for turn in turns for span in turn.spans], pruner)
         for turn, proposal in zip(choosing, self._proposals(choosing, logits), strict=True):
@@ -47,7 +53,7 @@ class Engine:
             if turn.search.is_over:
                 scheduler.remove(turn.search)
         weight_bytes = self._weight_bytes - (pruner.saved_bytes if pruner else 0)
-        return Step(turns, weight_bytes, filled * self._runner.cache.slot_bytes)
+        return Step(turns, weight_bytes, filled * self.slot_bytes)
 
     def run(self, searches: Iterable[Search], pruner: PrunedLogits | None = None) -> Iterator[Step]:
         """Step until they are all over. Logits that are not finite are an error."""

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from snakelm.checkpoint.detect import find_model
+from snakelm.checkpoint.detect import FoundModel, find_model
 from snakelm.config import InferenceConfig, ModelConfig
 from snakelm.core.console import warn
 from snakelm.core.errors import UserError
@@ -16,7 +16,7 @@ from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.infer.generated import Generated, GeneratedText
 from snakelm.infer.id_files import read_ids
 from snakelm.infer.prompts import check_ids
-from snakelm.infer.request import Request, make_request, prompting_of
+from snakelm.infer.request import make_request, prompting_of
 from snakelm.launch.torchrun import run_on_ranks
 from snakelm.models import architecture_of, family_of
 from snakelm.tokenizers.tokenizer import open_tokenizer
@@ -48,7 +48,7 @@ def generate(
     each new piece of text. Without `gemm_profile`, that of the model's run is used.
     """
     request = make_request(model, settings, start_ids, tokenizer, heads)
-    profile = _profile_for(request, gemm_profile)
+    profile = profile_for(request.found, gemm_profile)
     if current_rank().index == 0:
         for warning in request.warnings:
             warn(warning)
@@ -72,15 +72,15 @@ def converse(
     request = make_request(
         model, settings.model_copy(update={"chat": True}), None, tokenizer, heads
     )
-    profile = _profile_for(request, gemm_profile)
+    profile = profile_for(request.found, gemm_profile)
     # Ranks that are started here have no standard input, but can be sent a Connection.
     with Connection(os.dup(0), writable=False) as lines:
         job = partial(_converse_on_rank, request, lines, stream, profile, device)
         return run_on_ranks(job, request.settings.ranks, _PRELOAD)
 
 
-def _profile_for(request: Request, path: Path | None) -> GemmProfile | None:
-    if path is None and (run := request.found.run_folder) and run.gemm_profile.exists():
+def profile_for(found: FoundModel, path: Path | None) -> GemmProfile | None:
+    if path is None and (run := found.run_folder) and run.gemm_profile.exists():
         path = run.gemm_profile
     return GemmProfile.read(path) if path else None
 

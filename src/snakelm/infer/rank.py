@@ -10,13 +10,14 @@ from snakelm.core.console import say
 from snakelm.hardware.device import device_name
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.hardware.mfu import find_bandwidth
-from snakelm.infer.decoding import Decoder, allows_pruning
+from snakelm.infer.decoding import Decoder
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.generated import Generated, GeneratedText
 from snakelm.infer.loading import LoadedModel
 from snakelm.infer.processors import LogitsProcessors
 from snakelm.infer.prompts import Prompt
 from snakelm.infer.request import Request
+from snakelm.infer.sampling import allows_pruning
 from snakelm.infer.session import explain_full_memory, load_on_rank, open_ranks, precision_on
 from snakelm.infer.streaming import Streamer
 from snakelm.kernels import MOST_PRUNED_ROWS

@@ -52,19 +52,17 @@ def make_request(
         raise UserError("name a model, or a glm_config.ini that has a model_dir")
     found = find_model(model, assumed={"heads": heads or (ini.heads if ini else None)})
     config = found.read_config()
-    if heads not in (None, config.heads):
-        raise UserError(f"{found.folder} records {config.heads} heads. Leave --heads {heads} out.")
     companions = found.load_companions(tokenizer)
     prompting, generation = prompting_of(config, companions), companions.generation
     if settings.chat:
-        prompting = _chatting(found, config, companions, settings.system)
+        prompting = chatting_of(found, config, companions, settings.system)
     warnings: list[str] = []
     if ini:
         settings = ini.fill_in(settings, prompting)
         warnings += ini.warnings(config, prompting)
     if generation:
         settings = with_model_defaults(settings, generation)
-    check_layout(config, settings)
+    check_layout(found, config, settings, heads)
     if settings.end_id is not None:
         check_ids([settings.end_id], prompting.vocab_size, "end_id")
         prompting.end_ids.add(settings.end_id)
@@ -90,7 +88,7 @@ def prompting_of(config: ModelConfig, companions: Companions) -> Prompting:
     return prompting
 
 
-def _chatting(
+def chatting_of(
     found: FoundModel, config: ModelConfig, companions: Companions, system: str | None
 ) -> Chatting:
     tokenizer = companions.tokenizer
@@ -121,7 +119,11 @@ def _room_for(
     return room
 
 
-def check_layout(config: ModelConfig, settings: InferenceConfig) -> None:
+def check_layout(
+    found: FoundModel, config: ModelConfig, settings: InferenceConfig, heads: int | None
+) -> None:
+    if heads not in (None, config.heads):
+        raise UserError(f"{found.folder} records {config.heads} heads. Leave --heads {heads} out.")
     if problem := config.tensor_parallel_problem(settings.tensor, "--tp"):
         raise UserError(problem)
     if settings.pipeline > config.depth:

@@ -29,10 +29,10 @@ class Turn(NamedTuple):
 class _Running:
     """A search, and the slots that it has for all that it may write."""
 
-    def __init__(self, search: Search, slots: list[int], cached: int) -> None:
-        self.search, self.slots, self.filled = search, slots, cached
+    def __init__(self, search: Search, slots: list[int]) -> None:
+        self.search, self.slots, self.filled = search, slots, search.cached
         self._room = np.array(slots)
-        self._beams = [self._room[:cached]]  # the slots of each one's tokens
+        self._beams = [self._room[: self.filled]]  # the slots of each one's tokens
 
     @property
     def is_prefilling(self) -> bool:
@@ -117,7 +117,8 @@ class Scheduler:
             found = []
         if (slots := self.slots.claim(found, search.slots)) is None:
             return None
-        self.running[self.waiting.popleft()] = job = _Running(search, slots, len(found))
+        search.cached = len(found)
+        self.running[self.waiting.popleft()] = job = _Running(search, slots)
         return job
 
     def _remember(self, job: _Running, tokens: list[int]) -> None:

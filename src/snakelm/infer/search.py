@@ -21,6 +21,8 @@ class Search(ABC):
     """
 
     beams = 1
+    cached = 0  # tokens of its prompt that it found in the prefix cache
+    allows_pruning = False  # whether it needs no logit but the largest
 
     def __init__(self, prefix: Prefix, wanted: int = 1) -> None:
         """It gets the logits of the `wanted` last tokens of the prefix."""

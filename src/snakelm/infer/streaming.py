@@ -20,7 +20,7 @@ class Streamer:
         while (row := self._row) < len(self._prompts):
             text = self._prompting.text(self._prompts[row], completions[row], finished[row])
             if not finished[row]:
-                text = _settled(text)
+                text = settled(text)
             elif row + 1 < len(self._prompts):
                 text += SEPARATOR
             if news := text[self._written :]:
@@ -31,7 +31,7 @@ class Streamer:
             self._row, self._written = row + 1, 0
 
 
-def _settled(text: str) -> str:
+def settled(text: str) -> str:
     """The next token may complete a character, or the <n> that is icetk's line break."""
     return text.removesuffix("<n").removesuffix("<").rstrip("\ufffd")
 

@@ -101,6 +101,17 @@ class Mesh:
     def gather(self, value: float) -> list[float]:
         return self.sum([value if rank == self.rank else 0 for rank in range(self.layout.ranks)])
 
+    def broadcast(self, content: bytes) -> bytes:
+        """The first rank's."""
+        if self.layout.ranks == 1:
+            return content
+        dist.broadcast(size := torch.full((), len(content), device=self.device), 0)
+        if not (count := int(size)):
+            return b""
+        sent = torch.frombuffer(bytearray(content.ljust(count)[:count]), dtype=torch.uint8)
+        dist.broadcast(sent := sent.to(self.device), 0)
+        return sent.cpu().numpy().tobytes()
+
     def barrier(self) -> None:
         self.sum([0])
 

@@ -27,6 +27,7 @@ from snakelm.tokenizers.pieces import PieceTokenizer
 from snakelm.tokenizers.tokenizer import AnyTokenizer, Tokenizer
 
 OTHER_TEMPLATE = "Name another with data.chat.template"
+_MOST_REMEMBERED = 1024  # orders of roles
 _TRIAL = ("What is 1 + 1?", "It is 2.")
 
 
@@ -192,7 +193,8 @@ class ChatFormat:
         for number, message in enumerate(trial, 1):
             if message["content"] not in text:
                 raise TemplateProblem(f"leaves out message {number} ({message['role']})")
-        self._shown_roles.add(roles)
+        if len(self._shown_roles) < _MOST_REMEMBERED:  # a server's clients could send any number
+            self._shown_roles.add(roles)
 
 
 def _control_tokens(tokenizer: Tokenizer, frame: str) -> dict[str, int]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from snakelm.config.tracking import UI_HOST, is_server, resolve_uri, sqlite_path, ui_link
 from snakelm.core.console import say
 from snakelm.core.errors import UserError
+from snakelm.core.network import listen
 from snakelm.core.redaction import redact_addresses
 from snakelm.tracking.store import Store, root_cause
 
@@ -34,7 +35,7 @@ def serve_ui(experiment: str, uri: str | None, port: int) -> None:
         raise UserError(f"there is no {database} yet. Start a run, or run `snakelm sync`.")
     token = _token()
     # The port is ours before the link is printed, so nobody else can be handed the token.
-    with _listen(port) as listener, suppress(KeyboardInterrupt):
+    with listen(UI_HOST, port) as listener, suppress(KeyboardInterrupt):
         try:
             store = Store(uri, experiment)
         except Exception as error:
@@ -52,14 +53,6 @@ def _token() -> str:
             "Unset it to get a random token."
         )
     return token
-
-
-def _listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server((UI_HOST, port))
-    except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        raise UserError(f"cannot use port {port}: {reason}. Choose another with --port.") from None
 
 
 def _serve(uri: str, token: str, listener: socket.socket) -> None:

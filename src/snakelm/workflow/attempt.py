@@ -23,9 +23,8 @@ from snakelm.config.site import load_site
 from snakelm.core.console import MARKING_VARIABLE, TERMINAL_VARIABLE
 from snakelm.core.errors import UserError
 from snakelm.core.files import write_text
-from snakelm.core.ranks import DEVICE_VARIABLE, host_name
+from snakelm.core.ranks import host_name
 from snakelm.core.redaction import Redactor
-from snakelm.core.stop import DEADLINE_VARIABLE
 from snakelm.workflow.logged import StepOutput, pass_on_signals
 from snakelm.workflow.messages import CONSOLE_VARIABLE, Messages
 from snakelm.workflow.runtime import Runtime
@@ -132,13 +131,7 @@ class Attempt:
         kind = site.nodes[class_name_for(self._described, self.name.partition("/")[0], site)]
         self._announce(output, job)
         resubmit_note(job.id).unlink(missing_ok=True)
-        variables = {"OMP_NUM_THREADS": str(job.cpus_per_task)}
-        if math.isfinite(job.end):
-            variables[DEADLINE_VARIABLE] = str(job.deadline(site.stop_margin_minutes))
-        if job.nodes > 1:
-            variables["MASTER_ADDR"] = job.first_address()
-        if self._described.has_devices and kind.count and site.runtime.devices != "none":
-            variables[DEVICE_VARIABLE] = kind.device or "accelerator"
+        variables = job.variables(site, kind, self._described.has_devices)
 
         saved_before, is_training = self._saved_step(), self.step == "pretrain"
         command = self._in_runtime(variables)

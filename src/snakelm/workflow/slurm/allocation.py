@@ -1,11 +1,16 @@
 """A job's view of itself: its nodes, its remaining time, and going back into the queue."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from snakelm.config.nodes import NodeClass
+from snakelm.config.site import SiteConfig
+from snakelm.core.ranks import DEVICE_VARIABLE
+from snakelm.core.stop import DEADLINE_VARIABLE
 from snakelm.workflow.slurm.commands import seconds_of, show, slurm
 
 _STRAGGLER_SECONDS = 120  # from the first rank's exit until srun ends the others
@@ -54,6 +59,19 @@ class Allocation:
         """A node's name need not be in the DNS."""
         first = slurm("scontrol", "show", "hostnames", self.node_list).split()[0]
         return show("node", first).get("NodeAddr", first)
+
+    def variables(
+        self, site: SiteConfig, kind: NodeClass, has_devices: bool = True
+    ) -> dict[str, str]:
+        """What its tasks need to know."""
+        variables = {"OMP_NUM_THREADS": str(self.cpus_per_task)}
+        if math.isfinite(self.end):
+            variables[DEADLINE_VARIABLE] = str(self.deadline(site.stop_margin_minutes))
+        if self.nodes > 1:
+            variables["MASTER_ADDR"] = self.first_address()
+        if has_devices and kind.count and site.runtime.devices != "none":
+            variables[DEVICE_VARIABLE] = kind.device or "accelerator"
+        return variables
 
     def srun(self, numa_nodes: Sequence[int], may_stop_early: bool) -> list[str]:
         """The start of a command that runs once for each task."""

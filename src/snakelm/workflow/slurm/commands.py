@@ -75,6 +75,11 @@ def ask_once(*command: str, script: str = "") -> str:
     return done.stdout
 
 
+def slurm_log(number: str) -> Path:
+    """Relative, since sbatch gives a meaning to a % anywhere in it."""
+    return Path(".snakemake/slurm_logs", f"{number}.log")
+
+
 def has_slurm() -> bool:
     return shutil.which("squeue") is not None
 

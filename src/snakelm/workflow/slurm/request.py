@@ -108,13 +108,15 @@ def request_for(
     site: SiteConfig,
     gres: str,
     shape: tuple[int, int] | None = None,
+    needs: Resources | None = None,
 ) -> Request:
     """For a step of the run called `name`. `gres` is what the profile calls a device.
 
     `shape` gives the nodes and the tasks on each, which otherwise follow from the run's layout.
+    `needs` take the place of the step's own.
     """
     described = find_step(step)
-    needs, class_name = described.resources, class_name_for(described, name, site)
+    needs, class_name = needs or described.resources, class_name_for(described, name, site)
     kind = site.nodes[class_name]
     partition = kind.partition or site.partition or os.environ.get("SBATCH_PARTITION")
     gres = kind.gres or gres

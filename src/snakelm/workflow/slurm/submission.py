@@ -12,12 +12,7 @@ from snakemake_executor_plugin_slurm.validation import (
 )
 
 from snakelm.workflow.slurm.adoption import label_of
-from snakelm.workflow.slurm.commands import ask_once
-
-
-def slurm_log(number: str) -> Path:
-    """Relative, since sbatch gives a meaning to a % anywhere in it."""
-    return Path(".snakemake/slurm_logs", f"{number}.log")
+from snakelm.workflow.slurm.commands import ask_once, slurm_log
 
 
 def submit(step: Any, command: str) -> str:
