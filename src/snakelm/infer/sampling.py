@@ -19,8 +19,8 @@ class Sampling(Writing):
     """A token's noise follows from the seed, the prompt, the sample's `number` and its own place.
 
     So a draft is accepted if it is the very token that is drawn there, and the text is the same
-    with drafts as without. A proposal is a token for each row. With `top`, the rows' log-probabilities
-    follow, which are the model's own, before any processor or temperature.
+    with drafts as without. A proposal is a token for each row. With `top`, the rows'
+    log-probabilities follow, which are the model's own, before any processor or temperature.
     """
 
     def __init__(

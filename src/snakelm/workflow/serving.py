@@ -51,8 +51,8 @@ def submit_server(
     settings = profile / "cluster.yaml"
     if not (settings.is_file() and (cluster := load_project(files=[settings]).cluster)):
         raise UserError(
-            f"--profile {profile} is no Slurm profile of snakelm's. In a folder that `snakelm init` "
-            "has made, give slurm-dcu or slurm-gpu."
+            f"--profile {profile} is no Slurm profile of snakelm's. In a folder that "
+            "`snakelm init` has made, give slurm-dcu or slurm-gpu."
         )
     # A hub's model has been downloaded by now, and the node may have no network.
     folder = Path(model).expanduser() if Path(model).expanduser().exists() else found.folder

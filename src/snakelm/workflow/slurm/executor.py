@@ -27,10 +27,11 @@ from snakelm.workflow.slurm.commands import (
     live_jobs,
     slurm,
     slurm_environment,
+    slurm_log,
 )
 from snakelm.workflow.slurm.failures import record_failure
 from snakelm.workflow.slurm.pending import ROUTINE_REASONS, lasting_cause
-from snakelm.workflow.slurm.submission import slurm_log, submit
+from snakelm.workflow.slurm.submission import submit
 from snakelm.workflow.stale import is_stale_marker
 
 _LONGEST_PAUSE_SECONDS = 30  # between questions to Slurm
