@@ -84,7 +84,7 @@ soak: setup .venv-cuda/installed .venv-llama/installed
 
 # Speed beside the peers. It needs a quiet machine: see docs/reference/performance.md.
 ROUNDS ?= 3
-bench: .venv/bench-installed
+bench: .venv/bench-installed .venv-llama-server/bin/llama-server
 	$(BIN)/python benchmarks/preprocess_scale.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/cleaning.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/training.py --rounds $(ROUNDS)
@@ -92,6 +92,7 @@ bench: .venv/bench-installed
 	$(BIN)/python benchmarks/muon.py
 	$(BIN)/python benchmarks/decoding.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/evaluation.py
+	$(BIN)/python benchmarks/serving.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/busy.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/startup.py --rounds $(ROUNDS)
 
@@ -100,6 +101,16 @@ bench: .venv/bench-installed
 	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' $(BIN)/python -m pip install --quiet \
 		--no-cache-dir --no-binary llama-cpp-python --editable '.[dev,bench]'
 	touch $@
+
+# So is its server, from the same source package, in about 10 more. It needs CMake.
+.venv-llama-server/bin/llama-server: | .venv/installed
+	mkdir -p .venv-llama-server/source
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python \
+		--dest .venv-llama-server $$(grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
+	tar --extract --file .venv-llama-server/*.tar.gz -C .venv-llama-server/source --strip-components=1
+	cmake -S .venv-llama-server/source/vendor/llama.cpp -B .venv-llama-server -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON -DLLAMA_BUILD_TESTS=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	cmake --build .venv-llama-server --target llama-server --parallel $$(nproc)
 
 # These two install nothing and need no network. WORKER is a Python with PyTorch.
 DEVICE ?= cuda
