@@ -233,12 +233,13 @@ def main() -> None:
     text = windows_of(corpus, (options.rounds + 1) * (REQUESTS + 3), HISTORY_TOKENS).tolist()
     task = Task(text, "fp32", 0.05 if options.small else 1)
     with tempfile.TemporaryDirectory() as scratch:
-        tasks = [replace(task, weights=weights) for weights in options.weights]
-        sys.exit(
-            not all(
-                [compare(t, options.llama_server, Path(scratch), options.rounds) for t in tasks]
+        are_right = [
+            compare(
+                replace(task, weights=weights), options.llama_server, Path(scratch), options.rounds
             )
-        )
+            for weights in options.weights
+        ]
+    sys.exit(not all(are_right))
 
 
 if __name__ == "__main__":

@@ -2,11 +2,17 @@
 
 import json
 import os
+import re
 import signal
+import sys
 
 import pytest
 from helpers import SNAKELM, wait_until
+from infer.tiny_model import RandomWeights
 from tiny import assert_equivalent, events
+
+from snakelm.config import InferenceConfig
+from snakelm.infer.generate import generate
 
 pytestmark = pytest.mark.cluster
 PROFILE = ("--profile", "slurm-dcu")
@@ -101,3 +107,31 @@ def test_the_trainer_joins_a_bare_srun_across_nodes(lab, tiny, unbroken, out):
     lab.run(*srun, *SNAKELM, *arguments)
     assert [(e["tags"]["ranks"], e["tags"]["hosts"]) for e in events(out, "start")] == [(4, 2)]
     assert_equivalent(out, unbroken)
+
+
+ASK = """
+import openai, sys
+client = openai.OpenAI(base_url=sys.argv[1], api_key=sys.argv[2])
+answer = client.completions.create(model="tiny", prompt="a b", temperature=0, max_tokens=9)
+print(ascii(answer.choices[0].text))
+"""
+
+
+def test_a_server_is_queued_says_how_to_reach_it_and_ends_cleanly(folder, lab):
+    model = RandomWeights().save(folder.root / "tiny")
+    said = folder.snakelm("serve", "tiny", *PROFILE, "--tp=2", "--device=cpu", "--minutes=30")
+    (job,) = lab.jobs(folder)
+    assert (job["NumTasks"], job["TimeLimit"]) == ("2", "00:30:00")
+    address, port = re.search(r"Serving tiny at (http://127.0.0.1:(\d+)/v1)", said).groups()
+    assert re.search(rf"ssh -N -L 8000:127.0.0.1:{port} -J \S+ {job['NodeList']}`", said)
+    key, settings = re.search(r"API key: (\S+)", said)[1], {"greedy": True, "max_new_tokens": 9}
+    (expected,) = generate(model, InferenceConfig(prompts=["a b"], **settings)).samples
+    assert lab.run(sys.executable, "-c", ASK, address, key).strip() == ascii(expected.completion)
+
+    log = folder.root / f".snakemake/slurm_logs/{job['JobId']}.log"
+    script = lab.run("scontrol", "write", "batch_script", job["JobId"], "-")
+    assert key not in script + log.read_text() + lab.run("ps", "-eww", "-o", "args") + repr(job)
+    lab.run("scancel", "--batch", "--signal=USR1", job["JobId"])  # as before its time limit
+    wait_until(lambda: lab.jobs(folder)[0]["JobState"] != "RUNNING", period=0.5)
+    wait_until(lambda: lab.jobs(folder)[0]["JobState"] != "COMPLETING", period=0.5)
+    assert lab.jobs(folder)[0]["JobState"] == "COMPLETED", log.read_text()

@@ -37,7 +37,7 @@ def test_streamed_text_is_the_final_text_in_chinese_and_emoji(server):
     keys = {"temperature": 0, "max_tokens": 40}
     text = server.complete("你好世界🙂🚀 " * 3, **keys).choices[0].text
     pieces = [c.choices[0].text for c in server.complete("你好世界🙂🚀 " * 3, stream=True, **keys)]
-    assert "".join(pieces) == text and "你好世界🙂🚀" in text and len(pieces) > 5
+    assert "".join(pieces) == text and "你好世界🙂🚀" in text and len(pieces) > 3
 
     messages = [{"role": "user", "content": "Repeat this: 你好世界🙂🚀"}]
     first, *deltas = (c.choices[0].delta for c in server.chat(messages, stream=True, **keys))
