@@ -14,6 +14,7 @@ dependencies:
       - matplotlib==3.10.9
       - nltk==3.10.4
       - orjson==3.13.0
+      - prometheus-client==0.27.0
       - psutil==7.2.2
       - pyarrow==25.0.1
       - pydantic==2.14.4
@@ -23,6 +24,8 @@ dependencies:
       - rich==15.0.0
       - safetensors==0.8.0
       - sentencepiece==0.2.3
+      - starlette==1.7.0
       - tokenizers==0.23.3
       - typer==0.29.1
+      - uvicorn==0.54.0
       - zstandard==0.25.0

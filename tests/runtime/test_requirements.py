@@ -12,7 +12,10 @@ CONDA_NAMES = {"pytorch": "torch", "matplotlib-base": "matplotlib", "pyarrow-cor
 
 
 def dependencies(python):
-    lines = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    """A worker, which has Python 3.10, can also serve."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = project["dependencies"]
+    lines += project["optional-dependencies"]["serve"] if python == "3.10" else []
     needs = map(Requirement, lines)
     machine = {"python_version": python, "platform_machine": "x86_64"}
     return {need.name: need for need in needs if not need.marker or need.marker.evaluate(machine)}

@@ -1,8 +1,12 @@
 """SmolLM2-135M-Instruct, through OpenAI's client and the evaluation harness's."""
 
+import json
+
 import pytest
 import torch
+from helpers import snakelm
 from serve.running import serving
+from tiny_tasks import KINDS, write_group, write_task
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 pytestmark = pytest.mark.slow
@@ -43,3 +47,33 @@ def test_streamed_text_is_the_final_text_in_chinese_and_emoji(server):
     first, *deltas = (c.choices[0].delta for c in server.chat(messages, stream=True, **keys))
     whole = server.chat(messages, **keys).choices[0].message
     assert (first.role, "".join(d.content or "" for d in deltas)) == (whole.role, whole.content)
+
+
+def test_the_harnesss_client_gets_the_scores_of_snakelm_evaluate(server, tmp_path, monkeypatch):
+    import datasets
+    from lm_eval import simple_evaluate
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+    from lm_eval.tasks import TaskManager
+
+    for kind in KINDS:
+        write_task(tmp_path, kind)
+    write_group(tmp_path, "suite", [*KINDS])
+    arguments = ["--task", tmp_path / "suite.yaml", "--json", "--limit=4", "--data-dir", tmp_path]
+    ours = json.loads(snakelm("evaluate", MODEL, *arguments).stdout)["tasks"]
+
+    monkeypatch.setenv("OPENAI_API_KEY", server.key)
+    monkeypatch.setenv("DISABLE_MULTIPROC", "1")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    for name in ("get_git_commit_hash", "add_env_info"):  # which take seconds
+        monkeypatch.setattr(f"lm_eval.evaluator.{name}", lambda *_: None)
+    address = f"{server.address}/v1/completions"
+    client = LocalCompletionsAPI(address, "huggingface", model=MODEL, batch_size=4)
+    tasks = TaskManager(include_path=tmp_path, include_defaults=False)
+    theirs = simple_evaluate(
+        client, tasks=["suite"], task_manager=tasks, limit=4, bootstrap_iters=0
+    )
+    assert {"acc", "perplexity"} <= {score["metric"] for score in ours}
+    for score in ours:
+        expected = theirs["results"][score["name"]][f"{score['metric']},none"]
+        assert score["value"] == pytest.approx(expected, rel=1e-4), score

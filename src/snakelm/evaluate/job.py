@@ -72,9 +72,7 @@ def _checked_model(
 ) -> FoundModel:
     found = model if isinstance(model, FoundModel) else find_model(model, {"heads": heads})
     config = found.read_config()
-    if heads not in (None, config.heads):
-        raise UserError(f"{found.folder} records {config.heads} heads. Leave --heads {heads} out.")
-    check_layout(config, settings)
+    check_layout(found, config, settings, heads)
     if window is not None and window < SHORTEST_WINDOW:
         raise UserError(f"a window of {window} is too short. Give {SHORTEST_WINDOW} or more.")
     if window and window > config.context_length and not config.has_encoder:
