@@ -253,7 +253,7 @@ def _scores(loaded: dict[str, Any], results: dict[str, Any], chat: bool) -> Iter
             yield Score(
                 name=name,
                 metric=metric if filter_name == "none" else f"{metric}/{filter_name}",
-                value=value if isinstance(value, Real) else math.nan,
+                value=float(value) if isinstance(value, Real) else math.nan,
                 standard_error=_finite(figures.get(f"{metric}_stderr,{filter_name}")),
                 examples=examples,
                 chance=chance.get(key) if has_chance else None,
@@ -291,7 +291,8 @@ def _errors_of_whole_texts(task: Any, figures: dict[str, Any]) -> dict[str, floa
     """The harness gives none for these metrics, so its bootstrap is applied to the documents."""
     from lm_eval.api.metrics import bootstrap_stderr
 
-    metrics, errors = [name for name in _OF_WHOLE_TEXTS if f"{name},none" in figures], {}
+    metrics = [name for name in _OF_WHOLE_TEXTS if f"{name},none" in figures]
+    errors: dict[str, float] = {}
     if not metrics or len(task.instances) < 2 or task.OUTPUT_TYPE != "loglikelihood_rolling":
         return errors
     rows = [task.process_results(r.doc, [r.filtered_resps["none"]]) for r in task.instances]

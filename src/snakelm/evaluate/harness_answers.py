@@ -169,7 +169,7 @@ class _Answering:
         """A prompt that is repeated gets other samples, the same on any layout."""
         evaluator, mesh = self._evaluator, self._evaluator.mesh
         stop_words = [*keys["stop_words"], *filter(None, self._stop_words)]
-        settings = InferenceConfig(**keys | {"stop_words": stop_words})
+        settings = InferenceConfig.model_validate(keys | {"stop_words": stop_words})
         if evaluator.generation:
             settings = with_model_defaults(settings, evaluator.generation)
         processors = LogitsProcessors.of(settings, evaluator.prompting, evaluator.generation)

@@ -62,7 +62,7 @@ def _settings(request: Instance) -> dict[str, Any]:
     """Its generation_kwargs, as keys of the `inference` section."""
     given = dict(normalize_gen_kwargs(request.args[1]))
     sampling = {key: given.pop(key, default) for key, default in _SAMPLING.items()}
-    settings = {"stop_words": list(filter(None, given.pop("until")))}
+    settings: dict[str, Any] = {"stop_words": list(filter(None, given.pop("until")))}
     settings |= sampling | {"greedy": False} if given.pop("do_sample") else {"greedy": True}
     start = f"the generation_kwargs of the task {request.task_name}"
     if unknown := sorted(given.keys() - _KEYS.keys()):

@@ -18,7 +18,7 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity
 class Piece(NamedTuple):
     """Of a choice."""
 
-    index: int
+    choice: int  # its index
     text: str
     scores: Sequence[LogProbability | int] = ()  # a prompt's first token has only its id
     finish: Finish | None = None
@@ -93,7 +93,7 @@ class Answer:
     def whole(self, pieces: Sequence[Piece]) -> Json:
         parts: list[list[Piece]] = [[] for _ in self._by_index]
         for piece in pieces:
-            parts[piece.index].append(piece)
+            parts[piece.choice].append(piece)
         choices = []
         for index, own in enumerate(parts):
             text, scores = "".join(p.text for p in own), [s for p in own for s in p.scores]
@@ -123,11 +123,11 @@ class Answer:
         return self._head | {"object": kind, "choices": choices}
 
     def _choice(self, piece: Piece) -> Json:
-        logprobs, choice = None, self._by_index[piece.index]
+        logprobs, choice = None, self._by_index[piece.choice]
         if self._body.top is not None:
             describe = _chat_logprobs if self._body.is_chat else _completion_logprobs
             logprobs = describe(choice, piece.scores)
-        return {"index": piece.index, "logprobs": logprobs, "finish_reason": piece.finish}
+        return {"index": piece.choice, "logprobs": logprobs, "finish_reason": piece.finish}
 
 
 def _completion_logprobs(choice: _Choice, scores: Sequence[LogProbability | int]) -> Json:

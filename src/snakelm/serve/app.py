@@ -44,7 +44,7 @@ class App:
             Route("/v1/chat/completions", partial(self._complete, ChatBody), methods=["POST"]),
         ]
         handlers = dict.fromkeys((ApiError, HTTPException, Exception), _refusal)
-        self._routes = Starlette(routes=routes, exception_handlers=handlers)  # type: ignore[arg-type]
+        self._routes = Starlette(routes=routes, exception_handlers=handlers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counting(message: Message) -> None:

@@ -47,7 +47,7 @@ def models_of(
         if not (earlier := {n: find_model(path) for n, path in kept if n < trained.steps}):
             note("No earlier checkpoint was kept. See train.save_every and train.keep_checkpoints.")
         models |= earlier
-    return {**models, trained.steps: result}
+    return dict([*models.items(), (trained.steps, result)])
 
 
 class _Starting(FoundModel):

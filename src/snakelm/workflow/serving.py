@@ -56,7 +56,9 @@ def submit_server(
         )
     # A hub's model has been downloaded by now, and the node may have no network.
     folder = Path(model).expanduser() if Path(model).expanduser().exists() else found.folder
-    run = RunConfig(model=served.config, weights=str(folder), inference=served.settings)
+    run = RunConfig.model_validate(
+        {"model": served.config, "weights": str(folder), "inference": served.settings}
+    )
     name = found.run_folder.name if found.run_folder else served.name
     needs = _needs(served, minutes or _USUAL_MINUTES)
     request = request_for("inference", name, run, site, cluster.gres, needs=needs)

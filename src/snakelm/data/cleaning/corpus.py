@@ -197,7 +197,7 @@ class Cleaning:
         self, rows: np.ndarray, verdicts: np.ndarray, is_text: np.ndarray
     ) -> dict[int, int]:
         """In `verdicts`. Returns the originals of those that serve as examples."""
-        examples = {}
+        examples: dict[int, int] = {}
         for reason in (reason for reason in (EXACT, NEAR) if reason in self._verdicts):
             takes_part = (verdicts == _KEPT) & (is_text if reason == EXACT else rows["has_words"])
             numbers, similarity = np.flatnonzero(takes_part), self.settings.similarity
