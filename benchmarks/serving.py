@@ -160,7 +160,12 @@ def offline_turns(task: Task) -> Turns:
 
         warming = [(text[:80], CHECKED_TOKENS + n) for n, (text, _) in enumerate(task.asks(0))]
         decoder.complete([encode("Hello.")])
-        yield [served.chatting.decode(ids[:CHECKED_TOKENS]) for ids in complete(warming[:CLIENTS])]
+        ends = served.chatting.end_ids  # which no server writes out
+        starts = (ids[:CHECKED_TOKENS] for ids in complete(warming[:CLIENTS]))
+        yield [
+            served.chatting.decode([*itertools.takewhile(lambda t: t not in ends, ids)])
+            for ids in starts
+        ]
         for turn in itertools.count(1):
             *asks, alone, _, _ = task.asks(turn)
             started, decoder.timing = time.perf_counter(), Timing()
@@ -171,9 +176,10 @@ def offline_turns(task: Task) -> Turns:
 
 def check(task: Task, name: str, texts: list[str], expected: list[str]) -> str | None:
     """Two ways of quantising need not agree on every token."""
-    same = sum(text.startswith(start) for text, start in zip(texts, expected, strict=True))
-    needed = len(texts) // 2 if name == PEER and task.weights != "fp32" else len(texts)
-    return None if same >= needed else f"only {same} of {len(texts)} answers begin as ours offline"
+    pairs = zip(texts, expected, strict=True)
+    others = [(text, start) for text, start in pairs if not text.startswith(start)]
+    allowed = len(texts) // 2 if name == PEER and task.weights != "fp32" else 0
+    return f"answers begin otherwise than offline: {others}" if len(others) > allowed else None
 
 
 def compare(task: Task, llama_server: Path, scratch: Path, rounds: int) -> bool:
