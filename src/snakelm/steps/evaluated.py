@@ -19,7 +19,7 @@ from snakelm.evaluate.texts import TokenText, held_out_for_test
 from snakelm.models import architecture_of
 from snakelm.tokenizers.tokenizer import AnyTokenizer
 from snakelm.train.begun import store_of
-from snakelm.train.job import flat_settings
+from snakelm.train.job import flat_settings, split_minimum
 from snakelm.train.used_config import ranges_of
 
 if TYPE_CHECKING:
@@ -107,9 +107,8 @@ def held_out_texts(
     if (prefixes := next(found, None)) is None:
         note(f"The test share is not scored: the run's token files are gone ({recorded}).")
         return {}
-    # The first version never split inside a document, however short the shares.
-    length = architecture_of(config.model_copy(update=run.model.lengths)).text_length
-    length = 0 if provenance.get("data_version", 1) == 1 else length
+    architecture = architecture_of(config.model_copy(update=run.model.lengths))
+    length = split_minimum(run.corpus, architecture, int(provenance.get("data_version", 1)))
     texts = {}
     for number, (data, prefix) in enumerate(zip(run.corpus.parts, prefixes, strict=True), 1):
         text = held_out_for_test(prefix, data, length)

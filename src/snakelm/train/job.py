@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snakelm.checkpoint.manifest import MANIFEST, Manifest, TrainingState, list_checkpoints
-from snakelm.config import ModelConfig, RunConfig, RunFolder, TrainConfig
+from snakelm.config import DataConfig, ModelConfig, RunConfig, RunFolder, TrainConfig
 from snakelm.config.run import SET_BY_EPOCHS
 from snakelm.core.errors import UserError
 from snakelm.core.stop import DEADLINE_VARIABLE
@@ -72,6 +72,14 @@ def fixed_keys(model: ModelConfig) -> list[str]:
     own = (f"model.{key}" for key in model.fixed_keys())
     data = "data.split", "data.blend.weights", _TOO_LONG
     return [*own, *data, "train.seed", "train.optimizer", "weights"]
+
+
+def split_minimum(data: DataConfig, architecture: Architecture, data_version: int) -> int:
+    """`split_corpus`'s `sample_tokens`. The first version never split inside a document.
+
+    Nor are pairs split so, whose T5 may have targets too short to have a `text_length`.
+    """
+    return 0 if data.records or data_version == 1 else architecture.text_length
 
 
 def has_finished(state: TrainingState, train: TrainConfig) -> bool:

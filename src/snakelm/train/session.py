@@ -32,6 +32,7 @@ from snakelm.train.job import (
     idle_changes,
     keys_to_raise,
     newest_manifest,
+    split_minimum,
 )
 from snakelm.train.lock import folder_in_use, try_lock
 from snakelm.train.schedule import warmup_notice
@@ -139,7 +140,7 @@ def _record_result(
     assert state is not None
     seen = state.consumed_samples
     begun = [start for start in state.stage_bounds if start < seen]
-    sample_tokens = job.architecture.text_length if job.data_version > 1 else 0
+    sample_tokens = split_minimum(job.run.corpus, job.architecture, job.data_version)
     overlaps = find_overlap(job.run, files, next(iter(held_out), None), sample_tokens)
     summary = summarise_data(job.run, files, corpus.samples_by_data_set, seen, begun, overlaps)
     summary.write(DataSummary.path(job.folder))
