@@ -9,6 +9,7 @@ import sys
 import pytest
 from tiny_chat import Chats
 from tiny_pairs import Pairs
+from tiny_tasks import write_task
 
 from snakelm.checkpoint.trained import Trained
 from snakelm.config import RunFolder, dump_run, load_run, parse_run
@@ -129,6 +130,8 @@ def test_each_data_set_of_a_blend_has_its_own(tiny, out, data):
 def test_pairs_and_conversations_are_scored_on_their_answers(tiny, out, data, kind, section):
     values = kind(out.parent, tiny.root / "bytes.json").run().model_dump()
     values["data"][section]["validation"] = None
+    if kind is Pairs:  # too short a target for span corruption, which pairs do not need
+        values["model"] |= {"seq_length": 128, "target_length": 16}
     run = parse_run(values).replace(data={"split": "80,10,10"}, train=BRIEF)
     (text,) = scored(run, trained(run, out, data), data).texts
     answers = TokenFile(data.token_prefix(run)).lengths[1::2]
@@ -179,6 +182,12 @@ def test_a_missing_extra_is_named_before_any_job(tiny, data, monkeypatch):
     monkeypatch.setattr("snakelm.evaluate.harness_index.HARNESS_VERSION", "0.0")
     with pytest.raises(UserError, match=r"snakelm\[evaluate\]"):
         Runs(data).check_evaluation("mine", tiny.run(evaluate={"tasks": ["piqa"]}))
+
+
+def test_a_missing_chat_template_is_named_before_any_job(tiny, data, tmp_path):
+    run = tiny.run(evaluate={"tasks": [write_task(tmp_path, "choice")], "chat": True})
+    with pytest.raises(UserError, match=r"evaluate\.chat needs a chat template"):
+        Runs(data).check_evaluation("mine", run)
 
 
 def test_only_its_own_settings_rerun_it(tiny, out):

@@ -16,6 +16,7 @@ from snakelm.config.paths import RESULTS, RUN_NAME, run_folder
 from snakelm.config.points import sweep_points
 from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig, expand_path
+from snakelm.config.tokenizer import TrainedVocabulary
 from snakelm.config.twin import twin_of
 from snakelm.core.console import some_of, warn
 from snakelm.core.errors import MissingInput, UserError
@@ -152,6 +153,11 @@ class Runs:
             for task in tasks_of(run):
                 task.check()
             check_local_texts(run, self.store)
+            if run.evaluate.chat and run.evaluate.tasks and self._lacks_chat_template(run):
+                raise UserError(
+                    "evaluate.chat needs a chat template, and the run's tokenizer has none. Leave "
+                    "it out, or name a chat model's tokenizer."
+                )
             window = run.evaluate.window
             context = window and not run.model.has_encoder and known_context(run, self.store)
             if window and context and window > context:
@@ -161,6 +167,14 @@ class Runs:
                 )
         except UserError as error:
             raise UserError(f"{run_file(name)}: {error}") from None
+
+    def _lacks_chat_template(self, run: RunConfig) -> bool:
+        """Of a model to be trained, as far as is known yet. Conversations give it one."""
+        if not run.trains or run.corpus.chat:
+            return False
+        if tokenizer := tokenizer_of_run(run, self.store):
+            return not getattr(tokenizer, "chat_template", None)
+        return run.tokenizer == "gpt2" or isinstance(run.tokenizer, TrainedVocabulary)
 
     def check_token_files(self, name: str) -> None:
         """Those that are there already, before training waits in the queue."""
