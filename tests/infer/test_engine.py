@@ -109,6 +109,11 @@ def test_a_search_that_overflows_spoils_no_other():
     run(engine, spoilt, beside, after)
     assert spoilt.has_failed and not beside.has_failed and after.completion == beside.completion
 
+    spoilt, after = (search_for(prompting, ids, 3, {}) for ids in ([3, 4, 5, 9], [3, 4, 5]))
+    run(engine, spoilt)
+    run(engine, after)
+    assert spoilt.has_failed and not after.has_failed
+
 
 def test_the_prefix_cache_never_gives_a_slot_that_holds_something_else():
     chance, slots, held, running = random.Random(0), Slots(30), {}, []

@@ -52,6 +52,8 @@ class Engine:
                 scheduler.running[turn.search].take_back(rejected)
             if turn.search.is_over:
                 scheduler.remove(turn.search)
+            if turn.search.has_failed:  # a masked NaN spreads to the earlier tokens of its chunk
+                scheduler.slots.forget()
         weight_bytes = self._weight_bytes - (pruner.saved_bytes if pruner else 0)
         return Step(turns, weight_bytes, filled * self.slot_bytes)
 
