@@ -190,8 +190,9 @@ class ChatFormat:
             {"role": role, "content": f"{self._nonce}.{n}."} for n, role in enumerate(roles, 1)
         ]
         text = self._template.render(trial, as_prompt)
+        shown = set(re.findall(rf"{self._nonce}\.\d+\.", text))
         for number, message in enumerate(trial, 1):
-            if message["content"] not in text:
+            if message["content"] not in shown:
                 raise TemplateProblem(f"leaves out message {number} ({message['role']})")
         if len(self._shown_roles) < _MOST_REMEMBERED:  # a server's clients could send any number
             self._shown_roles.add(roles)
