@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from snakelm.infer.scoring import LogProbability
 from snakelm.serve.requests import ApiError, Body, CompletionBody
 from snakelm.serve.served import Served
-from snakelm.serve.text import Detokenizer, Stops
+from snakelm.serve.text import Detokenizer, Stops, token_text
 from snakelm.serve.worker import Finish, Job, Update
 
 Json = dict[str, Any]
@@ -140,9 +140,9 @@ def _completion_logprobs(choice: _Choice, scores: Sequence[LogProbability | int]
         if top is not None and value is not None:
             # The halves of characters all read alike, and the likeliest of them stands for all.
             worst_first = sorted((top | {token: value}).items(), key=lambda pair: pair[1])
-            by_text = {choice.prompting.spell([k]): max(v, _IMPOSSIBLE) for k, v in worst_first}
+            by_text = {token_text(choice.prompting, k): max(v, _IMPOSSIBLE) for k, v in worst_first}
             by_text = dict(sorted(by_text.items(), key=lambda pair: -pair[1]))
-        text = choice.prompting.spell([token])
+        text = token_text(choice.prompting, token)
         for column, entry in zip(
             columns.values(), (text, value, by_text, choice.offset), strict=True
         ):
@@ -153,7 +153,7 @@ def _completion_logprobs(choice: _Choice, scores: Sequence[LogProbability | int]
 
 def _chat_logprobs(choice: _Choice, scores: Sequence[LogProbability | int]) -> Json:
     def entry(token: int, value: float) -> Json:
-        text = choice.prompting.spell([token])
+        text = token_text(choice.prompting, token)
         whole = None if "\ufffd" in text else list(text.encode())
         return {"token": text, "logprob": max(value, _IMPOSSIBLE), "bytes": whole}
 

@@ -30,9 +30,17 @@ class Detokenizer:
         before, text = (self._prompting.decode(self._ids[:n]) for n in (self._done, count))
         if not (is_final or (text == settled(text) and text != before)):
             return ""
-        # What is given out now is the context of what follows.
-        self._ids, self._done = self._ids[self._done :], count - self._done
-        return text[common_length(text, before) :]
+        piece = text[common_length(text, before) :]
+        # It is the context of what follows, unless it is blank: SentencePiece would strip that.
+        dropped = self._done if piece.strip() else 0
+        self._ids, self._done = self._ids[dropped:], count - dropped
+        return piece
+
+
+def token_text(prompting: Prompting, token: int) -> str:
+    """With the space before it, which SentencePiece drops from the first token of a text."""
+    text = prompting.spell([token])
+    return f" {text}" if prompting.spell([token, token]) == f"{text} {text}" else text
 
 
 class Stops:
