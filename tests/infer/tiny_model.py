@@ -56,12 +56,12 @@ class RandomWeights:
         with torch.no_grad():
             return model.logits(model(torch.as_tensor(ids), **keywords))
 
-    def save(self, folder):
+    def save(self, folder, companions=None):
         folder.mkdir(parents=True)
         writer = NativeWriter(Export(self), Layout(shard_bytes=30_000))
         files = writer.files()
         write_files(writer.export, files, folder, Journal())
-        writer.describe(folder, files, Companions(byte_tokenizer()))
+        writer.describe(folder, files, companions or Companions(byte_tokenizer()))
         return folder
 
 

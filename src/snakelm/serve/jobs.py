@@ -12,6 +12,8 @@ from snakelm.serve.worker import Job
 from snakelm.tokenizers.chat import Message
 from snakelm.tokenizers.chat_template import TemplateProblem
 
+_COMPLETION_TOKENS = 16  # OpenAI's default
+
 
 def jobs_of(body: Body, served: Served, cache_tokens: int, numbers: Iterator[int]) -> list[Job]:
     """Each prompt's `n` in a row."""
@@ -22,9 +24,10 @@ def jobs_of(body: Body, served: Served, cache_tokens: int, numbers: Iterator[int
     try:
         settings = served.search_settings(body.chosen())
     except UserError:
-        message = "The model's settings for this kind of search are not implemented."
+        message = "The model's own settings for sampling are not implemented. Give temperature 0."
         raise ApiError(message, "temperature") from None
-    options = body.is_chat, body.ignore_eos, body.top, scores_prompt
+    top = body.top and min(body.top, served.processors(False).prompting.vocab_size)
+    options = body.is_chat, body.ignore_eos, top, scores_prompt
     return [
         Job(next(numbers), prompt, max_tokens, settings, sample, *options)
         for prompt in _prompts(body, served)
@@ -69,10 +72,12 @@ def _conversation(body: ChatBody, served: Served) -> list[int]:
         return served.chatting.chat.prompt(messages)
     except TemplateProblem as problem:
         raise ApiError(f"The model's chat template {problem}.", "messages") from None
+    except UserError as error:  # its tokenizer is checked at the first use
+        raise ApiError(str(error), "messages") from None
 
 
 def _max_tokens(body: Body, prompt: list[int], served: Served, cache_tokens: int) -> int:
-    """What is asked for, or else all that there is room for."""
+    """What is asked for, or else as much of the default as there is room for."""
     most, context = served.settings.max_new_tokens, served.config.context_length
     if (body.max_tokens or 0) > most:
         raise ApiError(f"This server writes {most:,} tokens at most.", "max_tokens")
@@ -90,4 +95,6 @@ def _max_tokens(body: Body, prompt: list[int], served: Served, cache_tokens: int
             param,
             code="context_length_exceeded",
         )
-    return min(most, room) if body.max_tokens is None else body.max_tokens
+    if body.max_tokens is not None:
+        return body.max_tokens
+    return min(most, room) if body.is_chat else min(most, room, _COMPLETION_TOKENS)

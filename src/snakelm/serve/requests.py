@@ -17,6 +17,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
     "logit_bias": [{}],
     "best_of": [1],
+    "echo": [False],  # in a chat
     "suffix": [""],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
@@ -118,6 +119,8 @@ class Body(_Object):
             keys["top_p"] = max(keys["top_p"], _LOWEST_TOP_P)
         if self.temperature is not None:
             keys |= {"temperature": self.temperature} if self.temperature else {"greedy": True}
+        elif self.n > 1:  # as with `generate --samples`, even if the model's default is greedy
+            keys["greedy"] = False
         return keys
 
 
@@ -129,7 +132,6 @@ class CompletionBody(Body):
         Field(min_length=1, max_length=limits.MOST_CHOICES),
         BeforeValidator(_prompts),
     ]
-    max_tokens: int | None = Field(16, ge=0)
     echo: bool = False
     logprobs: _Top | None = None
 

@@ -61,7 +61,7 @@ class Served:
             for is_chat, prompting in promptings.items()
             for endless in (False, True)
         }
-        self.search_settings({})  # the model may have a key that we do not implement
+        self.search_settings({"greedy": True})  # the model may have a key that we do not implement
 
     def processors(self, is_chat: bool, ignores_end: bool = False) -> LogitsProcessors:
         return self._processors[is_chat, ignores_end]
