@@ -99,10 +99,11 @@ def _announce(served: Served, listener: socket.socket, scheduler: Scheduler, new
         warn("without a key, every user of this machine can use the model")
     running, tokens = served.settings.batch_size, scheduler.slots.count
     say(f"Up to {running} choices run at a time, in a KV cache of {tokens:,} tokens.", "detail")
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     if login := os.environ.get("SLURM_SUBMIT_HOST"):
-        tunnel = f"ssh -N -L 8000:127.0.0.1:{port} -J {login} {host_name()}"
+        tunnel = f"ssh -N -L 8000:{address} -J {login} {host_name()}"
         say(f"From your own machine, run `{tunnel}`, and use http://127.0.0.1:8000/v1")
-    say(f"{READY} {served.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+    say(f"{READY} {served.name} at http://{address}/v1")
 
 
 def _serve(served: Served, worker: Worker, listener: socket.socket) -> None:

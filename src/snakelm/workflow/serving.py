@@ -69,10 +69,11 @@ def submit_server(
     runtime.prepare()
     freeze_site(site)
 
-    named = [path for path in (options.tokenizer, options.gemm_profile) if path]
+    named = [path for path in (found.folder, options.tokenizer, options.gemm_profile) if path]
     note = _Note(
         arguments=["serve", *flags, "--", str(folder)],
-        visible=[folder, *local_files(str(found.folder)), *named],
+        # In the hub's cache, each file is a link out of its folder.
+        visible=[folder, *(file for path in named for file in local_files(str(path)))],
         node_class=request.class_name,
         key=options.key,
     )
