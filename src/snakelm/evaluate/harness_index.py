@@ -45,7 +45,7 @@ def require_harness() -> None:
         problem = f"this Python has {found}" if found else "it is not installed"
         raise UserError(
             f"tasks need lm-evaluation-harness {HARNESS_VERSION}, and {problem}. Install the extra "
-            "with `pip install 'snakelm[evaluate]'`, or on a host without PyTorch, "
+            "with `pip install '.[evaluate]'` in snakelm's source folder, or without PyTorch, "
             f"`pip install lm_eval=={HARNESS_VERSION} 'datasets>=4'`."
         )
 

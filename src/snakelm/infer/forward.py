@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snakelm.infer.batch_inputs import Span, token_rows
 from snakelm.infer.cache import Batch, KVCache
-from snakelm.infer.graph import GraphedStep
+from snakelm.infer.graph import GraphedStep, memory_pool
 from snakelm.infer.loading import LoadedModel
 from snakelm.models.layers import Multiply
 
@@ -25,7 +25,8 @@ class Runner:
     def __init__(self, model: LoadedModel, slots: int, uses_graph: bool = False) -> None:
         self._model, self._uses_graph = model, uses_graph
         self.cache = KVCache(slots, model.attention)
-        self._graph = lru_cache(_MOST_GRAPHS)(partial(_graphed_step, model, self.cache))
+        pool = memory_pool(model.device) if uses_graph else None
+        self._graph = lru_cache(_MOST_GRAPHS)(partial(_graphed_step, model, self.cache, pool))
 
     def logits(self, spans: Sequence[Span], output_layer: Multiply | None = None) -> Tensor | None:
         """Those that the spans ask for, in order, until the next call. Only the last stage has any.
@@ -71,7 +72,11 @@ def share(model: LoadedModel, values: Tensor) -> Tensor:
 
 
 def _graphed_step(
-    model: LoadedModel, cache: KVCache, output_layer: Multiply | None, shape: tuple[int, int]
+    model: LoadedModel,
+    cache: KVCache,
+    pool: object,
+    output_layer: Multiply | None,
+    shape: tuple[int, int],
 ) -> GraphedStep:
     """For rows of that one `shape`."""
 
@@ -80,7 +85,7 @@ def _graphed_step(
         with _multiplying_by(model, output_layer):
             return model.stage.logits(x) if model.stage.is_last else x
 
-    return GraphedStep(step)
+    return GraphedStep(step, pool)
 
 
 def _padded(tokens: int) -> int:

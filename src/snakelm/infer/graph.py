@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,13 +18,16 @@ _failed_devices: set[torch.device] = set()  # their side stream may be stuck, an
 
 
 class GraphedStep:
-    """Stands in for `step`, on inputs of fixed shapes. Each call overwrites the last result."""
+    """Stands in for `step`, on inputs of fixed shapes.
+
+    Each call overwrites the last result, and those of the other steps in its memory `pool`.
+    """
 
     _output: Tensor
     _replay: Callable[[], object]
 
-    def __init__(self, step: Callable[..., Tensor]) -> None:
-        self._step = step
+    def __init__(self, step: Callable[..., Tensor], pool: Any) -> None:
+        self._step, self._pool = step, pool
         self._inputs: list[Tensor] = []
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -34,12 +38,17 @@ class GraphedStep:
         else:
             self._inputs = [each.clone() for each in inputs]
             step = partial(self._step, *self._inputs)
-            self._replay, self._output = record(step, inputs[0].device)
+            self._replay, self._output = record(step, inputs[0].device, self._pool)
         return self._output
 
 
+def memory_pool(device: torch.device) -> Any:
+    """For graphs that never run at the same time."""
+    return torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+
 def record(
-    function: Callable[[], Tensor], device: torch.device
+    function: Callable[[], Tensor], device: torch.device, pool: Any = None
 ) -> tuple[Callable[[], object], Tensor]:
     """Run it, perhaps twice. Returns what runs it again, and the tensor that gets its result.
 
@@ -50,7 +59,7 @@ def record(
         return on_cpu.replay, on_cpu.record(function)
     if device in _failed_devices:
         function()
-    elif captured := _capture(function, device):
+    elif captured := _capture(function, device, pool or memory_pool(device)):
         graph, output = captured
         graph.replay()
         return graph.replay, output
@@ -59,15 +68,14 @@ def record(
 
 
 def _capture(
-    function: Callable[[], Tensor], device: torch.device
+    function: Callable[[], Tensor], device: torch.device, pool: Any
 ) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
     """Run it once, and capture it.
 
     If ending a capture raises an error, PyTorch stays on its stream. Its default generator and its
     allocator may also go on as if capturing: one then refuses to draw, and the other to free.
     """
-    stream, pool = _side_stream(device), torch.cuda.graph_pool_handle()
-    generator = torch.cuda.default_generators[device.index]
+    stream, generator = _side_stream(device), torch.cuda.default_generators[device.index]
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         function()  # libraries set themselves up at their first call on a stream, outside a graph

@@ -29,6 +29,7 @@ from snakelm.workflow.slurm.preflight import check_request
 from snakelm.workflow.slurm.request import request_for
 
 _NOTES = Path(".snakemake/snakelm/servers")
+_ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED")
 _USUAL_MINUTES = 240
 _NOTICE_SECONDS = 120  # before the time limit, when it stops taking requests
 _LONGEST_PAUSE_SECONDS = 20
@@ -111,7 +112,7 @@ def _needs(served: Served, minutes: int) -> Resources:
 
 
 def _follow(number: str) -> None:
-    log, shown, pause = slurm_log(number), 0, 1.0
+    log, shown, pause, reason = slurm_log(number), 0, 1.0, "None"
     while True:
         status = job_statuses().get(number)
         lines = log.read_text("utf-8", "replace").split("\n")[:-1] if log.exists() else []
@@ -120,8 +121,10 @@ def _follow(number: str) -> None:
             if line.startswith(READY):
                 return
         shown = len(lines)
-        if status is None or status.state not in ("PENDING", "CONFIGURING", "RUNNING"):
+        if status is None or status.state not in _ALIVE:
             raise UserError(f"job {number} has ended before it could serve. See {log}.")
+        if status.state == "PENDING" and status.reason != reason:
+            say(f"It is waiting: {(reason := status.reason)}.")
         time.sleep(pause)
         pause = min(1.2 * pause, _LONGEST_PAUSE_SECONDS)
 
