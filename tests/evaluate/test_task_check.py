@@ -23,7 +23,7 @@ def test_a_missing_extra_is_named_and_keys_do_without(tmp_path, monkeypatch):
         raise metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(metadata, "version", version)
-    with pytest.raises(UserError, match=r"not installed.*snakelm\[evaluate\]"):
+    with pytest.raises(UserError, match=r"not installed.*pip install .*\[evaluate\]"):
         Task("piqa").check()
     assert task.key() == key
 

@@ -149,6 +149,8 @@ def test_speculation_gives_the_same_tokens_in_fewer_steps(family, way):
         settings = InferenceConfig(max_new_tokens=33, speculate=speculate, batch_size=1, **way)
         decoder = Decoder(model, settings, processors)
         completions = decoder.complete([prompting.prepare([n, 8]) for n in range(4)])
+        timing = decoder.timing
+        assert timing.tokens == timing.steps + timing.drafted - timing.rejected
         results.append((completions, decoder.timing.tokens, decoder.timing.steps))
     assert results[0][:2] == results[1][:2] and results[1][2] < results[0][2]
 

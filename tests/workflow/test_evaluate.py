@@ -180,7 +180,7 @@ def test_a_mistake_is_named_before_any_job(tiny, tmp_path, data, section, messag
 
 def test_a_missing_extra_is_named_before_any_job(tiny, data, monkeypatch):
     monkeypatch.setattr("snakelm.evaluate.harness_index.HARNESS_VERSION", "0.0")
-    with pytest.raises(UserError, match=r"snakelm\[evaluate\]"):
+    with pytest.raises(UserError, match=r"pip install .*\[evaluate\]"):
         Runs(data).check_evaluation("mine", tiny.run(evaluate={"tasks": ["piqa"]}))
 
 

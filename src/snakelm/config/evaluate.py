@@ -78,6 +78,13 @@ class EvaluateConfig(Section):
     quantize: Literal["none", "int8", "int4"] | None = None
     """Score the model with its linear weights as integers."""
 
+    @field_validator("texts", mode="before")
+    @classmethod
+    def _check_named(cls, texts: object) -> object:
+        if isinstance(texts, str | list):
+            raise ValueError("give each text a name, as in {news: news/*.jsonl}")
+        return texts
+
     @field_validator("texts")
     @classmethod
     def _check_names(cls, texts: dict[str, TextConfig]) -> dict[str, TextConfig]:

@@ -27,6 +27,8 @@ class Timing:
     decode_seconds: float = 0.0  # the other steps. The counts below are of that time
     steps: int = 0
     tokens: int = 0
+    drafted: int = 0
+    rejected: int = 0  # of those
     cache_bytes: int = 0  # that this rank read
     weight_bytes: int = 0
 
@@ -102,6 +104,8 @@ class Decoder:
             else:
                 timing.decode_seconds += seconds
                 timing.steps += 1
+                timing.drafted += sum(len(s.ids) - 1 for t in step.turns for s in t.spans)
+                timing.rejected += step.rejected
                 timing.cache_bytes += step.cache_bytes
                 timing.weight_bytes += step.weight_bytes
             yield advanced

@@ -20,6 +20,7 @@ class Step(NamedTuple):
     turns: list[Turn]
     weight_bytes: int  # that this rank read
     cache_bytes: int
+    rejected: int  # drafted tokens
 
 
 class Engine:
@@ -47,15 +48,17 @@ class Engine:
         if not (is_few and all(turn.search.allows_pruning for turn in choosing)):
             pruner = None
         logits = self._runner.logits([span for turn in turns for span in turn.spans], pruner)
+        all_rejected = 0
         for turn, proposal in zip(choosing, self._proposals(choosing, logits), strict=True):
             if rejected := turn.search.accept(proposal):
                 scheduler.running[turn.search].take_back(rejected)
+                all_rejected += rejected
             if turn.search.is_over:
                 scheduler.remove(turn.search)
             if turn.search.has_failed:  # a masked NaN spreads to the earlier tokens of its chunk
                 scheduler.slots.forget()
         weight_bytes = self._weight_bytes - (pruner.saved_bytes if pruner else 0)
-        return Step(turns, weight_bytes, filled * self.slot_bytes)
+        return Step(turns, weight_bytes, filled * self.slot_bytes, all_rejected)
 
     def run(self, searches: Iterable[Search], pruner: PrunedLogits | None = None) -> Iterator[Step]:
         """Step until they are all over. Logits that are not finite are an error."""

@@ -39,6 +39,9 @@ def generate_on_rank(
         streamer = Streamer(prompts, prompting, stream) if stream and mesh.rank == 0 else None
         completions = decoder.complete(prompts, streamer)
         timing = decoder.timing
+        if settings.speculate and mesh.rank == 0:
+            kept = timing.drafted - timing.rejected
+            say(f"speculation kept {kept:,} of {timing.drafted:,} drafted tokens", "detail")
         (read,) = mesh.sum([timing.weight_bytes + timing.cache_bytes])
 
     name = device_name(mesh.device)

@@ -72,7 +72,7 @@ class Cleaning:
             shutil.rmtree(folder / "shards", ignore_errors=True)
         cleaned = kept.cleaned
         say(f"Cleaned it in {cleaned.seconds:.1f} s", "detail")
-        say(f"of {cleaned.documents:,} documents, dropped {cleaned.describe() or 'none'}", "result")
+        say(f"{cleaned.documents:,} documents; dropped {cleaned.describe() or 'none'}", "result")
         return kept
 
     def write_shard(self, shard: Shard, folder: Path) -> _Examined:
