@@ -293,7 +293,7 @@ def test_tensors_that_do_not_fit_are_named(saved, tmp_path):
 )
 def test_what_megatron_cannot_express_is_not_written(tmp_path, keys, message):
     source = RandomWeights(llama(**keys)).save(tmp_path / "native")
-    assert_refused(source, f"{message}.* Use --to hf or native", "torch_dist")
+    assert_refused(source, f"{message}.* Use --to hf, native or gguf", "torch_dist")
 
 
 def flip_a_weight(folder):

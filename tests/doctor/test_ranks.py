@@ -68,6 +68,7 @@ def test_a_slow_rank_is_named_and_fails_nothing(tmp_path):
     assert diagnosis.storage[0].locks and list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_one_wrong_number_in_a_sum_is_a_failure(tmp_path):
     diagnosis = examine_two(sick.wrong_sums, tmp_path)
     assert not diagnosis.passed and diagnosis.within_node is None

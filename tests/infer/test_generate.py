@@ -45,6 +45,7 @@ def expected():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_gpt2_gives_the_tokens_of_transformers_in_a_batch(expected, ranks, tmp_path):
     flags = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
     flags += ["--greedy", "--max-new-tokens", 12, "--dtype", "fp32", "--device", "cpu"]

@@ -210,6 +210,7 @@ def assert_clients_get_their_own_tokens(server, model):
     assert min(cached) == 0 and max(cached) >= 300
 
 
+@pytest.mark.slow
 def test_32_clients_get_the_tokens_that_they_would_get_alone(server, model):
     assert_clients_get_their_own_tokens(server, model)
 

@@ -14,6 +14,7 @@ from snakelm.core.errors import UserError
 from snakelm.report.summary import summarise
 
 
+@pytest.mark.slow
 def test_a_whole_run_arrives_once(stored, run):
     run.prepare_data()
     run.train(steps=300)

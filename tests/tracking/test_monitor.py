@@ -113,6 +113,7 @@ def test_devices_of_other_jobs_are_left_out(install, monkeypatch, tool, masks, m
     assert [figures["memory_percent"] for figures in read(2)] == memory
 
 
+@pytest.mark.slow
 def test_curves_arrive_once_through_a_kill_and_a_resume(install, stored, run, tiny, tmp_path):
     calls = tmp_path / "calls"
 
@@ -153,6 +154,7 @@ def wait_for_a_reading(calls, trainer):
     wait_until(lambda: len(own.read_text()) >= 2)
 
 
+@pytest.mark.slow
 def test_every_node_is_covered_and_the_slowest_rank_is_named(install, stored, run, tiny, tmp_path):
     install("hy-smi", DTK_23, then=f"echo >> {tmp_path}/$SLURMD_NODENAME")
     with (

@@ -37,6 +37,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tiny, unbro
 
 
 @pytest.mark.parametrize("lr", [1e3, 1e30])
+@pytest.mark.slow
 def test_a_wild_learning_rate_is_divergence(tiny, out, lr):
     with pytest.raises(UserError, match=r"^training diverged.*Lower train\.lr"):
         tiny.train(out, parallel={"data": 2}, train={"lr": lr, "steps": 100})
@@ -48,10 +49,11 @@ def test_a_wild_learning_rate_is_divergence(tiny, out, lr):
     [
         (faults.raise_error, r"rank 2 failed first: ValueError\('planted'\)"),
         (faults.die, "rank 2 was killed by SIGKILL"),
-        pytest.param(faults.hang, r"rank 2 hung at .*faults\.py", marks=pytest.mark.slow),
-        pytest.param(faults.freeze, "rank 2 stopped answering", marks=pytest.mark.slow),
+        (faults.hang, r"rank 2 hung at .*faults\.py"),
+        (faults.freeze, "rank 2 stopped answering"),
     ],
 )
+@pytest.mark.slow
 def test_when_one_of_four_ranks_fails_all_exit_and_it_is_named(tiny, out, fault, message):
     layout = {"data": 2, "pipeline": 2, "timeout_seconds": 15}
     with faults.planted(fault, [4], rank=2), pytest.raises(UserError, match=message):

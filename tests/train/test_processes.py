@@ -49,10 +49,11 @@ def kill(process, with_ranks):
     ("number", "send", "data"),
     [
         (signal.SIGUSR1, os.kill, 2),
-        pytest.param(signal.SIGTERM, os.killpg, 2, marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, os.kill, 1, marks=pytest.mark.slow),
+        (signal.SIGTERM, os.killpg, 2),
+        (signal.SIGTERM, os.kill, 1),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_saves_and_exits_75_and_a_second_trainer_is_refused(tiny, out, number, send, data):
     arguments = tiny.arguments(out, train={"steps": 100_000}, parallel={"data": data})
     with started(arguments) as process:

@@ -42,6 +42,7 @@ def saved_with_zero(tiny, tmp_path_factory):
 @pytest.mark.parametrize(
     "layout", [{}, {"data": 4, "zero": 3}, {"tensor": 2, "pipeline": 2}], ids=str
 )
+@pytest.mark.slow
 def test_it_resumes_on_another_layout(tiny, unbroken, saved_with_zero, out, layout):
     shutil.copytree(saved_with_zero, out)
     tiny.train(out, parallel=layout)

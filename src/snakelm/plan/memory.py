@@ -215,6 +215,8 @@ def inference_memory(
         tokens = stack.cached_tokens(length, settings.beams * new)
         return len(stack.layers) * stack.layer.attention.cache_bytes(sizes, tokens)
 
+    # Without the kernel in C, a step copies one layer's keys and values, for each beam.
+    gathered = 0 if on_cpu else settings.beams * spec.attention.cache_bytes(sizes, length + new)
     prunes = on_cpu and settings.greedy and settings.beams == 1 and batch <= MOST_PRUNED_ROWS
     pruning_table = (
         math.prod(spec.head.table.shape) // settings.tensor
@@ -231,7 +233,7 @@ def inference_memory(
         reading = [stack for stack in stacks if not stack.layer.cross]
         cache, temporaries = max(
             (sum(map(cache_bytes, reading)), prefill + expanded) if reading else (0, 0),
-            (sum(map(cache_bytes, stacks)), source + max(expanded, choosing * is_last)),
+            (sum(map(cache_bytes, stacks)), source + max(expanded, gathered, choosing * is_last)),
             key=sum,
         )
         kinds = {"weights": weights, "cache": cache, "temporaries": temporaries}

@@ -64,6 +64,7 @@ def test_only_glm_130b_with_gpt_3s_inner_size_gets_a_notice():
     assert inner_size_notice(12288, 49152, 51200) is None
 
 
+@pytest.mark.slow
 def test_the_file_has_the_columns_of_gpt_gemm(config):
     lines = fields_in(config)
     assert [" ".join(line[:10]) for line in lines] == [

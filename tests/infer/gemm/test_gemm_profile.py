@@ -62,6 +62,7 @@ def timing(winner, name="up", m=1, **milliseconds):
     return GemmTiming(name=name, m=m, k=32, n=32, milliseconds=milliseconds, winner=winner)
 
 
+@pytest.mark.slow
 def test_profile_times_each_ranks_shapes_in_every_way(folder):
     gemms = [each for each in GemmProfile.read(folder.gemm_profile).products if each.count == 1]
     assert {each.name: (each.k, each.n) for each in gemms} == SHAPES_AT_TP_2
