@@ -16,6 +16,7 @@ from accelerator.recorder import Recorder, place
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed import fake_pg  # noqa: F401, it registers the back end
+from torch.utils._device import _device_constructors
 
 from snakelm.parallel.mesh import Mesh
 
@@ -126,6 +127,8 @@ _MODULE.Stream, _MODULE.current_stream, _MODULE.current_device = _Stream, _Strea
 def strict_rank(layout, rank):
     """That rank's mesh and device, in this process and without the other ranks."""
     device, store, generator = StrictDevice(), dist.HashStore(), torch.Generator
+    # `with torch.device(...)` lists these once. With stand-ins, it would fail in later tests.
+    _device_constructors()
     with ExitStack() as stack:
         for owner, name, stand_in in (
             (torch, "meta", _MODULE),  # as `torch.cuda`, for FSDP2
