@@ -12,8 +12,11 @@ from unittest.mock import patch
 import torch
 
 from snakelm.checkpoint import saving
+from snakelm.models.experts import Router
 from snakelm.models.layers import Stage
+from snakelm.parallel.context import own_tokens
 from snakelm.train import session, verify
+from snakelm.train.balancing import LoadBalancer
 from snakelm.train.corpora.documents import DocumentCorpus
 from snakelm.train.optimizer import ShardedAdamW
 from snakelm.train.trainer import Trainer
@@ -120,12 +123,46 @@ def record_shards(folder, trainer):
 
 
 @contextmanager
-def without(method):
-    """Have `verify` run with a method of ShardedModel left out."""
-    with patch.object(verify, "_work", partial(_verify_without, method)):
+def verifying(fault):
+    """Have each rank of `verify` run within the context `fault()`."""
+    with patch.object(verify, "_work", partial(_verify_with, fault)):
         yield
 
 
-def _verify_without(method, twin):
-    with patch(f"snakelm.parallel.model.ShardedModel.{method}", lambda self: None):
+def _verify_with(fault, twin):
+    with fault():
         return _verify(twin)
+
+
+def without(method):
+    """Have `verify` run with a method of ShardedModel left out."""
+    return verifying(partial(_leaving_out, method))
+
+
+def _leaving_out(method):
+    return patch(f"snakelm.parallel.model.ShardedModel.{method}", lambda self: None)
+
+
+def balancing_each_rank_alone():
+    def add_up(balancer, joined):
+        with patch.object(balancer._mesh, "sum_"):
+            over_all_ranks(balancer, joined)
+
+    over_all_ranks = LoadBalancer.add_up
+    return patch.object(LoadBalancer, "add_up", add_up)
+
+
+def choosing_the_least_probable():
+    return patch.object(Router, "choose", lambda _, scores: scores.topk(2, largest=False).indices)
+
+
+def collapsed_routers():
+    return patch.object(Router, "choose", lambda _, scores: torch.arange(2).repeat(len(scores), 1))
+
+
+def counting_positions_from_0():
+    def own(examples, rank, ranks):
+        positions = own_tokens(examples, 0, ranks)["positions"]
+        return own_tokens(examples, rank, ranks) | {"positions": positions}
+
+    return patch("snakelm.train.trainer.own_tokens", own)

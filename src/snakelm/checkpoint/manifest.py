@@ -47,6 +47,7 @@ class TrainingState(BaseModel):
     decay_steps: int = 0
     loss_scale: float | None = None
     steps_at_scale: int = 0
+    expert_load: list[list[int]] = []  # of the last update, by layer, for the balancing loss
     bad_steps: int = 0  # in a row, up to now
     loss: float | None = None
     val_loss: float | None = None

@@ -13,6 +13,7 @@ MOST_RANKS = 1 << 20
 
 Layers = Annotated[int, Field(gt=0, le=1 << 10)]
 Heads = Annotated[int, Field(gt=0, le=1 << 12)]
+Experts = Annotated[int, Field(ge=0, le=1 << 10)]  # in a layer
 Hidden = Annotated[int, Field(gt=0, le=MOST_HIDDEN)]
 Width = Annotated[int, Field(gt=0, le=1 << 22)]
 Tokens = Annotated[int, Field(gt=0, le=1 << 24)]  # in a sequence or a vocabulary

@@ -8,8 +8,9 @@ from snakelm.config.addresses import keep_addresses, with_stand_ins, with_whole_
 from snakelm.config.data import DataConfig
 from snakelm.config.evaluate import TextConfig
 from snakelm.config.paths import shipped_project
-from snakelm.config.run import SET_BY_EPOCHS, RunConfig
+from snakelm.config.run import RunConfig
 from snakelm.config.section import dump_yaml, parse_yaml, read_yaml, suggest, validate
+from snakelm.config.train import SET_BY_EPOCHS
 from snakelm.core.errors import UserError
 
 WITH_SOURCES = ("data", "evaluate")  # the sections that may hold a URL

@@ -142,6 +142,11 @@ class ModelConfig(Section):
         """All layers, which a pipeline shares out."""
         return self.layers
 
+    @property
+    def routed_experts(self) -> int:
+        """In each layer that has a router."""
+        return 0
+
     def dropout_at(self, site: Literal["embedding", "attention", "residual"]) -> float:
         own: float | None = getattr(self, f"{site}_dropout")
         return self.dropout if own is None else own
@@ -169,7 +174,10 @@ class ModelConfig(Section):
         return {k: v for k, v in values if isinstance(v, bool | str) or k.endswith("dropout")}
 
     def smallest_sizes(self, stages: int, tensor: int) -> dict[str, Any]:
-        """Of a tiny model that verifies a layout. They are chosen to divide badly."""
+        """Of a tiny model that verifies a layout. They are chosen to divide badly.
+
+        `tensor` counts the context-parallel ranks too, which also divide heads and tokens.
+        """
         return {
             "layers": stages + 1,
             "heads": 2 * tensor,
@@ -180,6 +188,10 @@ class ModelConfig(Section):
             "vocab_size": 257,
             **dict.fromkeys(self.keys_of(Role.TOKEN_ID)),
         }
+
+    def fewest_experts(self, ranks: int) -> dict[str, Any]:
+        """The keys that leave a tiny model a few experts for each expert-parallel rank."""
+        return {}
 
     @classmethod
     def _takes(cls, key: str, value: Any) -> bool:

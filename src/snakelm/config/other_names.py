@@ -13,6 +13,12 @@ _SAME = {
     "model.tied_head": "tie_word_embeddings",
     "model.sliding_window": "window_size",
     "model.ffn_size": "ffn_hidden_size intermediate_size n_inner d_ff",
+    "model.experts": "num_experts num_local_experts n_routed_experts",
+    "model.experts_per_token": "num_experts_per_tok moe_router_topk",
+    "model.expert_ffn_size": "moe_intermediate_size moe_ffn_hidden_size",
+    "model.shared_experts": "n_shared_experts num_shared_experts",
+    "model.dense_layers": "mlp_only_layers",
+    "model.normalize_top_k": "norm_topk_prob",
     "model.seq_length": "seq_len max_seq_length max_seq_len block_size context_length",
     "model.max_positions": "max_position_embeddings n_positions",
     "model.family": "model_type",
@@ -46,6 +52,8 @@ _SAME = {
     "parallel.data": "data_parallel_size dp",
     "parallel.tensor": "tensor_model_parallel_size tensor_parallel_size tp",
     "parallel.pipeline": "pipeline_model_parallel_size pipeline_parallel_size pp",
+    "parallel.expert": "expert_model_parallel_size expert_parallel_size ep",
+    "parallel.context": "context_parallel_size cp",
     "parallel.sequence": "sequence_parallel",
     "parallel.zero": "zero_stage",
     "data.prefix": "data_path",
@@ -59,6 +67,9 @@ _OTHERWISE = {
     ),
     "Set model.family: llama, which has RMSNorm, rotary positions and SwiGLU.": (
         "swiglu normalization position_embedding_type use_rotary_position_embeddings"
+    ),
+    "Set train.balance_loss, whose scale is not every framework's.": (
+        "router_aux_loss_coef moe_aux_loss_coeff aux_loss_alpha"
     ),
     "Set model.kv_heads, with family llama.": "group_query_attention",
     "Set model.tied_head, which means the opposite.": "untie_embeddings_and_output_weights",

@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from snakelm.config.limits import Ranks
 from snakelm.config.section import Section
 
-Axis = Literal["pipeline", "replicate", "shard", "tensor"]
+Axis = Literal["pipeline", "data", "expert", "context", "tensor"]
 # "weights" and the two after it are those of a rank's tensor-parallel slice of its stages.
 # "tokens" are those of a step: gradients are summed over the ranks that divide them.
 Divided = Literal["samples", "tokens", "sequence", "weights", "gradients", "optimizer_state"]
@@ -26,9 +26,15 @@ class ParallelConfig(Section):
     divide `heads` and `ffn_size`, and a group must lie within one node."""
     pipeline: Ranks = 1
     """Pipeline parallelism (PP): ranks that share the layers, which need not divide evenly."""
+    expert: Ranks = 1
+    """Expert parallelism (EP): so many of the `data` ranks share each layer's experts, and send
+    each other tokens by all-to-all. It adds no ranks, and divides `data` and `model.experts`."""
+    context: Ranks = 1
+    """Context parallelism (CP): ranks that share each sample's tokens, and attention's heads, as in
+    DeepSpeed Ulysses. It must divide `seq_length`, and `heads` / `tensor`. Not for T5."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
-    """The ZeRO stage. The `data` ranks shard nothing (0), master weights and optimiser state (1),
-    gradients too (2), or working weights too (3). With a pipeline, 0 or 1."""
+    """The ZeRO stage. The `data` x `context` ranks shard nothing (0), master weights and optimiser
+    state (1), gradients too (2), or working weights too (3). With a pipeline, 0 or 1."""
     sequence: bool = False
     """Sequence parallelism: the `tensor` ranks also share the sequence in norms and dropout, which
     saves activation memory."""
@@ -43,36 +49,42 @@ class ParallelConfig(Section):
 
     @property
     def axes(self) -> dict[Axis, int]:
-        """Their sizes, outermost first. ZeRO shards over the data-parallel ranks."""
-        shard = self.data if self.zero else 1
-        replicate = self.data // shard
+        """Their sizes, outermost first. `data` and `expert` make up the data-parallel ranks."""
         return {
             "pipeline": self.pipeline,
-            "replicate": replicate,
-            "shard": shard,
+            "data": self.data // self.expert,
+            "expert": self.expert,
+            "context": self.context,
             "tensor": self.tensor,
         }
 
-    def axes_dividing(self, what: Divided) -> tuple[Axis, ...]:
-        """For the whole of a step. An axis may have only one rank."""
+    def axes_dividing(self, what: Divided, of_expert: bool = False) -> tuple[Axis, ...]:
+        """For the whole of a step. An axis may have only one rank.
+
+        With `of_expert`, among the ranks that hold one expert.
+        """
+        samples: tuple[Axis, ...] = ("data",) if of_expert else ("data", "expert")
+        tokens: tuple[Axis, ...] = (*samples, "context")
         match what:
-            case "samples" | "tokens":
-                return "replicate", "shard"
+            case "samples":
+                return samples
+            case "tokens":
+                return tokens
             case "sequence":  # outside the tensor-parallel regions
-                return ("tensor",) if self.sequence else ()
+                return ("context", "tensor") if self.sequence else ("context",)
             case "optimizer_state":  # with the fp32 master weights
-                return ("shard",)
+                return tokens if self.zero >= 1 else ()
             case "gradients":
-                return ("shard",) if self.zero >= 2 else ()
+                return tokens if self.zero >= 2 else ()
             case "weights":
-                return ("shard",) if self.zero == 3 else ()
+                return tokens if self.zero == 3 else ()
 
     def divides(self, what: Divided) -> bool:
         return bool(self.axes_dividing(what))
 
-    def shards(self, what: Divided) -> int:
+    def shards(self, what: Divided, of_expert: bool = False) -> int:
         """How many parts it is divided into."""
-        return math.prod(self.axes[axis] for axis in self.axes_dividing(what))
+        return math.prod(self.axes[axis] for axis in self.axes_dividing(what, of_expert))
 
     def coordinates(self, rank: int) -> dict[Axis, int]:
         found: dict[Axis, int] = {}
@@ -80,10 +92,10 @@ class ParallelConfig(Section):
             rank, found[axis] = divmod(rank, size)
         return found
 
-    def shard_of(self, rank: int, what: Divided) -> int:
+    def shard_of(self, rank: int, what: Divided, of_expert: bool = False) -> int:
         """Which of the parts that rank has."""
         index, coordinates = 0, self.coordinates(rank)
-        for axis in self.axes_dividing(what):
+        for axis in self.axes_dividing(what, of_expert):
             index = index * self.axes[axis] + coordinates[axis]
         return index
 
@@ -97,10 +109,17 @@ class ParallelConfig(Section):
         return self.pipeline * (self.interleave if interleaved else 1)
 
     def __str__(self) -> str:
-        return f"DP {self.data} x TP {self.tensor} x PP {self.pipeline}, ZeRO-{self.zero}"
+        data = f"DP {self.data}" + (f" (EP {self.expert})" if self.expert > 1 else "")
+        data += f" x CP {self.context}" if self.context > 1 else ""
+        return f"{data} x TP {self.tensor} x PP {self.pipeline}, ZeRO-{self.zero}"
 
     @model_validator(mode="after")
-    def _check_zero(self) -> "ParallelConfig":
+    def _check(self) -> "ParallelConfig":
+        if self.data % self.expert:
+            raise ValueError(
+                f"expert ({self.expert}) must divide data ({self.data}), since the data-parallel "
+                f"ranks hold the experts. Set parallel.data to a multiple of {self.expert}."
+            )
         if self.pipeline > 1 and self.zero > 1:
             raise ValueError(
                 f"zero {self.zero} saves no memory with pipeline {self.pipeline}, since a stage "

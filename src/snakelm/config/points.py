@@ -66,12 +66,16 @@ def _point(run: RunConfig, layout: str | None, micro_batch_size: int) -> Point:
     if layout:
         nodes, devices = map(int, layout.split("x"))
         name, shape = f"{layout}-{name}", (nodes, devices)
-        replicas, spare = divmod(nodes * devices, parallel.tensor * parallel.pipeline)
-        if spare or devices % parallel.tensor:
+        replicas, spare = divmod(nodes * devices, parallel.ranks // parallel.data)
+        if spare or devices % parallel.tensor or replicas % parallel.expert:
+            keys = [key for key in ("context", "expert") if getattr(parallel, key) > 1]
+            times = " x ".join(
+                f"parallel.{k} ({getattr(parallel, k)})" for k in ("pipeline", *keys)
+            )
             raise UserError(
                 f"sweep.layouts: {layout} cannot hold whole replicas of the model. Each takes "
-                f"parallel.tensor ({parallel.tensor}) devices of one node, parallel.pipeline "
-                f"({parallel.pipeline}) times over. Change that layout, or leave it out."
+                f"parallel.tensor ({parallel.tensor}) devices of one node, {times} times over. "
+                "Change that layout, or leave it out."
             )
     values = run.model_dump(include={"model", "data", "tokenizer", "train", "parallel"})
     if run.decontaminates:  # else it would not find the run's token files

@@ -4,6 +4,7 @@ from snakelm.config import ModelConfig, RunConfig
 from snakelm.config.families import load_family
 from snakelm.kernels import AttentionFeatures
 from snakelm.models.architecture import Architecture
+from snakelm.models.expert_parts import ExpertsSpec
 from snakelm.models.parts import AttentionSpec
 from snakelm.models.sharding import Box, Weight
 from snakelm.models.spec import ModelSpec
@@ -21,6 +22,10 @@ def architecture_of(config: ModelConfig) -> Architecture:
 
 def attention_of(config: ModelConfig) -> AttentionSpec:
     return _spec_for_layers(config).attention
+
+
+def experts_of(config: ModelConfig) -> set[ExpertsSpec]:
+    return set(_spec_for_layers(config).experts.values())
 
 
 def training_attention(run: RunConfig) -> AttentionFeatures:

@@ -167,6 +167,11 @@ class Architecture(ABC):
         return sum(math.prod(weight.shape) for weight in self.weights.values())
 
     @property
+    def active_parameters(self) -> int:
+        """Without the experts that a token is not sent to."""
+        return self.parameters - sum(each.idle_parameters for each in self.spec.experts.values())
+
+    @property
     def tokens_per_sample(self) -> int:
         """That pass through the model, padding included."""
         return sum(self.spec.lengths)
@@ -196,8 +201,8 @@ class Architecture(ABC):
 
     @property
     def flops_per_sample_6n(self) -> int:
-        """The rule of thumb: every token of the input passes through every parameter."""
-        return 6 * self.parameters * self.config.seq_length
+        """The rule of thumb: every token of the input passes through every active parameter."""
+        return 6 * self.active_parameters * self.config.seq_length
 
     def hardware_flops_per_sample(self, recompute: bool) -> int:
         """With the layers' second forward pass, under activation checkpointing."""

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from snakelm.kernels.attention import ATTENTION, Attention, AttentionKind
 from snakelm.kernels.mask import AttentionMask
 from snakelm.kernels.matmul import Recompute
+from snakelm.models.expert_parts import ExpertsSpec
+from snakelm.models.experts import Balance, MixtureOfExperts
 from snakelm.models.layers import (
     Cache,
     Dropout,
@@ -88,18 +90,28 @@ class Block(nn.Module):
         self.attention = SelfAttention(spec.attention, layer, attend)
         self.attention_dropout = Dropout(spec.dropout, f"attention {layer}")
         self.mlp_norm = make_norm(spec.norm)
-        self.mlp = make_mlp(spec.mlp, layer)
+        mlp = spec.mlp
+        self.mlp = (
+            MixtureOfExperts(mlp, layer) if isinstance(mlp, ExpertsSpec) else make_mlp(mlp, layer)
+        )
+        self.has_experts = isinstance(mlp, ExpertsSpec)
         self.mlp_dropout = Dropout(spec.dropout, f"mlp {layer}")
 
     def forward(
-        self, x: Tensor, shared: AttentionInputs, seed: int | None, cache: Cache | None
+        self,
+        x: Tensor,
+        shared: AttentionInputs,
+        seed: int | None,
+        cache: Cache | None,
+        balance: Balance | None = None,
     ) -> Tensor:
         normal, recompute = normalise(self.attention_norm, x)
         x = x if self.alpha is None else self.alpha * normal
         x = x + self.attention_dropout(self.attention(normal, shared, seed, cache, recompute), seed)
         normal, recompute = normalise(self.mlp_norm, x)
         x = x if self.alpha is None else self.alpha * normal
-        return x + self.mlp_dropout(self.mlp(normal, seed, recompute), seed)
+        arguments = (recompute, balance) if self.has_experts else (seed, recompute)
+        return x + self.mlp_dropout(self.mlp(normal, *arguments), seed)
 
 
 class Decoder(Stage):
@@ -137,6 +149,7 @@ class Decoder(Stage):
         loss_scale: float = 1.0,
         seed: int | None = None,
         cache: Cache | None = None,
+        balance: Balance | None = None,
     ) -> Tensor:
         positions, rotary = cache.positions if cache else positions, None
         if positions is None and self.is_first:
@@ -151,8 +164,10 @@ class Decoder(Stage):
         if self.is_first:
             x = self.tokens(x)
             x = self.dropout(x if self.positions is None else x + self.positions(positions), seed)
+        if balance is not None:
+            balance.begin(labels, loss_scale)
         for block in self.blocks.values():
-            x = block(x, shared, seed, cache)
+            x = block(x, shared, seed, cache, balance)
         if not self.is_last:
             return x
         x = self.final_norm(x)

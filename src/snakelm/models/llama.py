@@ -1,20 +1,31 @@
-"""Llama's family, with Mistral and Qwen: RMSNorm, RoPE, SwiGLU and grouped-query attention."""
+"""Llama's family, with Mistral, Mixtral and Qwen: RMSNorm, RoPE, SwiGLU, GQA and experts."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
 from snakelm.config import ModelConfig
-from snakelm.config.limits import Heads, Hidden, Tokens
+from snakelm.config.limits import Experts, Heads, Hidden, Tokens, Width
 from snakelm.config.model import gated_ffn_size, size_in
 from snakelm.config.rope import RopeScaling
 from snakelm.models.architecture import Architecture
+from snakelm.models.expert_parts import ExpertsSpec
 from snakelm.models.fused_parts import FusedRMSNormSpec, SwiGLUSpec
 from snakelm.models.parts import AttentionSpec
 from snakelm.models.spec import LayerSpec, ModelSpec
+
+_EXPERT_KEYS = (
+    "experts_per_token",
+    "expert_ffn_size",
+    "shared_experts",
+    "dense_layers",
+    "normalize_top_k",
+)
 
 
 class LlamaConfig(ModelConfig):
@@ -44,6 +55,18 @@ class LlamaConfig(ModelConfig):
     """A token sees only this many, itself included, as in Mistral. Unset: all before it."""
     full_attention_layers: NonNegativeInt = 0
     """So many layers, from the first, have no sliding window."""
+    experts: Experts = 0
+    """A mixture of experts (MoE): so many SwiGLUs and a router take the place of each MLP."""
+    experts_per_token: Annotated[Experts, Field(gt=0)] = 2
+    """The k of top-k routing. No token is dropped."""
+    expert_ffn_size: Width | None = None
+    """The width of an expert. Unset: `ffn_size`."""
+    shared_experts: Experts = 0
+    """Further experts, which every token passes."""
+    dense_layers: list[NonNegativeInt] = []
+    """Layers, counted from 0, that keep one MLP of `ffn_size`."""
+    normalize_top_k: bool = True
+    """Whether the chosen experts' probabilities are scaled to add up to 1, as in Mixtral."""
     tied_head: bool = False
     """Whether the token embedding is also the output layer."""
     norm_epsilon: PositiveFloat = 1e-5
@@ -55,7 +78,14 @@ class LlamaConfig(ModelConfig):
         derived = {"ffn_size": gated_ffn_size(given), "kv_heads": heads}
         if hidden % heads == 0:
             derived["head_dim"] = hidden // heads
-        return derived | {k: v for k, v in given.items() if v is not None or k not in derived}
+        values = derived | {k: v for k, v in given.items() if v is not None or k not in derived}
+        is_default = values.get("expert_ffn_size") == values["ffn_size"]
+        return values | ({"expert_ffn_size": None} if is_default else {})
+
+    @field_validator("dense_layers")
+    @classmethod
+    def _in_order(cls, layers: list[int]) -> list[int]:
+        return sorted(set(layers))
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -67,6 +97,28 @@ class LlamaConfig(ModelConfig):
             yield "full_attention_layers needs a sliding_window for the other layers"
         if self.full_attention_layers >= self.layers:
             yield f"full_attention_layers must be below layers ({self.layers})"
+        if self.experts:
+            yield from self._problems_with_experts()
+        elif idle := self.model_dump(include=set(_EXPERT_KEYS), exclude_defaults=True):
+            yield f"{next(iter(idle))} is for a model with experts. Set experts too"
+
+    def _problems_with_experts(self) -> Iterator[str]:
+        if self.experts_per_token > self.experts:
+            yield f"experts_per_token ({self.experts_per_token}) is above experts ({self.experts})"
+        if self.mlp_bias:
+            yield "experts have no biases. Leave mlp_bias out"
+        if self.dense_layers and self.dense_layers[-1] >= self.layers:
+            yield f"dense_layers must be below layers ({self.layers}), since they count from 0"
+        if len(self.dense_layers) >= self.layers:
+            yield "dense_layers leaves no layer for the experts"
+
+    @property
+    def routed_experts(self) -> int:
+        return self.experts
+
+    @property
+    def expert_units(self) -> int:
+        return self.expert_ffn_size or self.ffn_size
 
     @property
     def own_head_size(self) -> int | None:
@@ -75,7 +127,12 @@ class LlamaConfig(ModelConfig):
     @property
     def tensor_parallel_sizes(self) -> dict[str, int]:
         keys = {"kv_heads x head_dim x 2": 2 * self.kv_heads * self.head_size}
-        return super().tensor_parallel_sizes | keys
+        sizes = super().tensor_parallel_sizes | keys
+        if self.expert_ffn_size:
+            sizes["expert_ffn_size"] = self.expert_ffn_size
+            if not self.dense_layers:
+                del sizes["ffn_size"]
+        return sizes
 
     def without_sizes(self) -> dict[str, Any]:
         grouped = {"kv_heads": 2} if self.kv_heads < self.heads else {}
@@ -85,11 +142,23 @@ class LlamaConfig(ModelConfig):
     def smallest_sizes(self, stages: int, tensor: int) -> dict[str, Any]:
         """Its ranks share KV heads if, and only if, this model's do."""
         kv_heads = math.gcd(self.kv_heads, tensor)
-        sizes = {"kv_heads": kv_heads, "head_dim": math.lcm(6, tensor // kv_heads)}
+        least = 66 if self.qk_norm else 6  # a norm over a few numbers magnifies their rounding
+        sizes = {"kv_heads": kv_heads, "head_dim": math.lcm(least, tensor // kv_heads)}
         if self.sliding_window:
             first = min(self.full_attention_layers, 1)
             sizes |= {"sliding_window": 5 * tensor, "full_attention_layers": first}
         return super().smallest_sizes(stages, tensor) | sizes
+
+    def fewest_experts(self, ranks: int) -> dict[str, Any]:
+        if not self.experts:
+            return {}
+        return {
+            "experts": min(self.experts, max(4, 2 * ranks)),
+            "experts_per_token": min(self.experts_per_token, 2),
+            "expert_ffn_size": None,
+            "shared_experts": min(self.shared_experts, 1),
+            "dense_layers": [0] if self.dense_layers else [],
+        }
 
 
 class Llama(Architecture):
@@ -109,8 +178,26 @@ class Llama(Architecture):
             rotary_scaling=config.rope_scaling,
             upcast=config.qkv_bias,  # Qwen2's trained biases add thousands to every score
         )
-        mlp = SwiGLUSpec(config, bias=config.mlp_bias)
-        full = LayerSpec(FusedRMSNormSpec(config), attention, mlp)
-        sliding = replace(full, attention=replace(attention, window=config.sliding_window))
-        layers = {0: full} | {config.full_attention_layers: sliding}
-        return self.decoder_of(layers, tied_head=config.tied_head)
+        norm, sliding = FusedRMSNormSpec(config), replace(attention, window=config.sliding_window)
+        dense = SwiGLUSpec(config, bias=config.mlp_bias)
+        sparse = ExpertsSpec(
+            config,
+            config.experts,
+            config.experts_per_token,
+            config.expert_units,
+            config.normalize_top_k,
+            config.shared_experts,
+        )
+
+        @cache
+        def layer_of(has_window: bool, has_experts: bool) -> LayerSpec:
+            return LayerSpec(
+                norm, sliding if has_window else attention, sparse if has_experts else dense
+            )
+
+        def kind(layer: int) -> LayerSpec:
+            has_experts = config.experts > 0 and layer not in config.dense_layers
+            return layer_of(layer >= config.full_attention_layers, has_experts)
+
+        runs = groupby(range(config.layers), kind)
+        return self.decoder_of({next(run): each for each, run in runs}, tied_head=config.tied_head)

@@ -187,7 +187,7 @@ class AttentionSpec(Part):
         )
 
     def weights(self) -> Weights:
-        gain = Weight((self.config.head_size,), mean=1.0, per_head=True)
+        gain = Weight((self.config.head_size,), mean=1.0, partial_gradient=True)
         norms = {"query_norm.weight": gain, "key_norm.weight": gain} if self.qk_norm else {}
         return weights_of(self.projections.items()) | norms
 
@@ -267,10 +267,15 @@ class MLPSpec(Part):
     bias: bool = True
     dropout: float = 0.0  # on the hidden units
     stds: tuple[float, float] | None = None  # of `up` and `down`, in place of `init_std`
+    units: int | None = None  # in place of `ffn_size`
 
     @cached_property
     def projections(self) -> dict[str, LinearSpec]:
-        config, hidden, ffn = self.config, self.config.hidden_size, self.config.ffn_size
+        config, hidden, ffn = (
+            self.config,
+            self.config.hidden_size,
+            self.units or self.config.ffn_size,
+        )
         up_std, down_std = self.stds or (config.init_std, _residual_std(config))
         rows, fused = (2 * ffn, Fused((1, 1), ffn)) if self.gated else (ffn, None)
         return {

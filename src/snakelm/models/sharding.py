@@ -52,7 +52,8 @@ class Weight:
     layers: range | None = None  # that share it. Each stage with one of them holds a copy
     quantizable: bool = False
     hidden: bool = False  # a matrix inside a layer, and no table or output layer. Muon takes those
-    per_head: bool = False  # then each tensor-parallel rank's copy gets only part of the gradient
+    partial_gradient: bool = False  # each tensor-parallel rank's copy gets only a part of it
+    of_expert: bool = False  # then only one rank of an expert-parallel group holds it
 
     @property
     def whole(self) -> Box:

@@ -7,6 +7,7 @@ from functools import cached_property
 from snakelm.config import ModelConfig
 from snakelm.kernels import AttentionFeatures
 from snakelm.models.costs import Footprint, Operation, Timer
+from snakelm.models.expert_parts import ExpertsSpec
 from snakelm.models.parts import AttentionSpec, MLPSpec, NormSpec, Part, weights_of
 from snakelm.models.sharding import Weight, Weights, overlap, under
 
@@ -19,7 +20,7 @@ class LayerSpec(Part):
 
     norm: NormSpec
     attention: AttentionSpec
-    mlp: MLPSpec
+    mlp: MLPSpec | ExpertsSpec
     cross: AttentionSpec | None = None  # to an encoder's output
     deepnorm_alpha: float | None = None  # the residual is then the norm's output, times this
 
@@ -164,6 +165,12 @@ class ModelSpec:
     def attention(self) -> AttentionSpec:
         """The first layer's. One kind of kernel serves them all."""
         return self.stacks[0].layer.attention
+
+    @cached_property
+    def experts(self) -> dict[int, ExpertsSpec]:
+        """By the layers that have them."""
+        mlps = ((layer, stack.layer.mlp) for stack in self.stacks for layer in stack.layers)
+        return {layer: mlp for layer, mlp in mlps if isinstance(mlp, ExpertsSpec)}
 
     def attention_features(self, length: int) -> AttentionFeatures:
         """For a text of up to so many tokens, without dropout."""

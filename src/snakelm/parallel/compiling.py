@@ -15,6 +15,8 @@ from snakelm.core.errors import UserError
 from snakelm.core.ranks import host_name
 from snakelm.hardware.device import card_of
 from snakelm.kernels.attention import takes_groups
+from snakelm.kernels.private import uncompiled
+from snakelm.models.experts import MixtureOfExperts
 from snakelm.models.layers import Dropout, Stage
 from snakelm.parallel.mesh import Mesh
 
@@ -62,9 +64,13 @@ def _trial(x: Tensor) -> Tensor:
 def compile_stage(stage: Stage, is_split: bool) -> None:
     """A block at a time: all share one compilation, and FSDP2's hooks stay outside it.
 
-    Layers that tensor parallelism has split run as they are, between compiled parts.
+    Layers that tensor parallelism has split run as they are, between compiled parts. So do
+    experts, whose shapes change in every pass.
     """
     torch.compiler.assume_constant_result(takes_groups)
+    for module in stage.modules():
+        if isinstance(module, MixtureOfExperts):
+            module.forward = uncompiled(module.forward)  # type: ignore[method-assign]
     for block in stage.blocks.values():
         block.forward = _compiled_forward(block, is_split)
     if stage.is_last:

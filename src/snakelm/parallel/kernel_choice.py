@@ -1,4 +1,4 @@
-"""Which precision and attention a run trains with on a device."""
+"""Which precision and kernels a run trains with on a device."""
 
 from dataclasses import dataclass
 
@@ -9,13 +9,15 @@ from snakelm.hardware.device import DTYPES, card_of
 from snakelm.hardware.precision import training_precision
 from snakelm.kernels.attention import AttentionKind
 from snakelm.kernels.attention_probe import probe_attention
-from snakelm.models import may_overflow_fp16, training_attention
+from snakelm.kernels.grouped import ALIGNMENT, has_grouped_matmul
+from snakelm.models import experts_of, may_overflow_fp16, training_attention
 
 
 @dataclass(frozen=True)
 class KernelChoice:
     precision: Precision  # what really runs
     attention: AttentionKind
+    grouped_matmul: bool = False  # for the experts, in place of a loop
 
     @property
     def dtype(self) -> torch.dtype:
@@ -30,4 +32,7 @@ def choose_kernels(run: RunConfig, device: torch.device) -> KernelChoice:
     if attention == "auto":
         features, length = training_attention(run), run.model.seq_length
         attention = probe_attention(device, DTYPES[precision], features, length)
-    return KernelChoice(precision, attention)
+    dtype, tensor = DTYPES[precision], run.parallel.tensor
+    widths = {w for e in experts_of(run.model) for w in (run.model.hidden_size, e.units // tensor)}
+    is_aligned = bool(widths) and all(w * dtype.itemsize % ALIGNMENT == 0 for w in widths)
+    return KernelChoice(precision, attention, is_aligned and has_grouped_matmul(device, dtype))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from snakelm.config import ParallelConfig
 from snakelm.config.parallel import Axis, Divided
@@ -33,39 +33,45 @@ class Mesh:
         self.pipeline_rank = self.coordinates["pipeline"]
         self.tensor_rank = self.coordinates["tensor"]
 
-        shape, names = tuple(layout.axes.values()), tuple(layout.axes)
-        self._mesh = mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
-        self.pipeline: DeviceMesh = mesh["pipeline"]
-        self.tensor: DeviceMesh = mesh["tensor"]
-        self.groups = mesh.get_all_groups()
+        self._groups: dict[tuple[Axis, ...], dist.ProcessGroup] = {}
+        self.pipeline, self.tensor = self._along(["pipeline"]), self._along(["tensor"])
 
         self.pipeline_ends: dist.ProcessGroup | None = None  # the two holders of tied weights
         if layout.pipeline > 1:
-            pairs = mesh.mesh.flatten(1)[[0, -1]].T.tolist()
-            self.pipeline_ends = dist.new_subgroups_by_enumeration(pairs)[0]
-        if self.pipeline_ends:
-            self.groups.append(self.pipeline_ends)
+            pairs = [[ranks[0], ranks[-1]] for ranks in self._ranks_along(["pipeline"])]
+            self.pipeline_ends = dist.new_subgroups_by_enumeration(pairs, _timeout_of(layout))[0]
 
         hosts = [int(host) for host in self.gather(zlib.crc32(host_name().encode()))]
         check_tensor_groups(hosts, layout.tensor)
         self.hosts = len(set(hosts))
 
-    def dividing(self, what: Divided) -> DeviceMesh:
-        """The ranks that divide it with this one, without outer axes that have only one rank."""
-        *outer, inner = self.layout.axes_dividing(what)
-        return self._mesh[(*(axis for axis in outer if self.layout.axes[axis] > 1), inner)]
+    def for_fsdp(self, of_experts: bool = False) -> DeviceMesh:
+        """The ranks that sum gradients with this one, as replicas or, under ZeRO, as shards."""
+        axes = self.layout.axes_dividing("tokens", of_experts)
+        if self.layout.divides("optimizer_state") or self.group_along(axes).size() == 1:
+            return self._along(axes)
+        groups = [self.group_along(axes), self.group_along([])]
+        ranks = torch.tensor(dist.get_process_group_ranks(groups[0]))[:, None]
+        names = ("replicate", "shard")
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
 
     def group_along(self, axes: Sequence[Axis]) -> dist.ProcessGroup:
         """Of the ranks that differ from this one only on these axes. Every rank must ask for it."""
-        layout = self.layout
-        wide = [axis for axis in axes if layout.axes[axis] > 1]
-        if len(wide) < 2:
-            return self._mesh.get_group((wide or axes)[0])
+        wide = tuple(axis for axis, size in self.layout.axes.items() if axis in axes and size > 1)
+        if wide not in self._groups:
+            ranks, timeout = self._ranks_along(wide), _timeout_of(self.layout)
+            self._groups[wide] = dist.new_subgroups_by_enumeration(ranks, timeout)[0]
+        return self._groups[wide]
+
+    def _along(self, axes: Sequence[Axis]) -> DeviceMesh:
+        return DeviceMesh.from_group(self.group_along(axes), self.device.type)
+
+    def _ranks_along(self, axes: Sequence[Axis]) -> list[list[int]]:
         groups: dict[tuple[int, ...], list[int]] = {}
-        for rank in range(layout.ranks):
-            others = tuple(at for axis, at in layout.coordinates(rank).items() if axis not in axes)
-            groups.setdefault(others, []).append(rank)
-        return dist.new_subgroups_by_enumeration(list(groups.values()), _timeout_of(layout))[0]
+        for rank in range(self.layout.ranks):
+            others = (at for axis, at in self.layout.coordinates(rank).items() if axis not in axes)
+            groups.setdefault(tuple(others), []).append(rank)
+        return list(groups.values())
 
     def shard(self, what: Divided) -> tuple[int, int]:
         """Which part of it this rank has, and of how many."""
@@ -81,11 +87,13 @@ class Mesh:
         parts = [
             v.to(self.device).double() if isinstance(v, torch.Tensor) else filled(v) for v in values
         ]
-        totals = torch.stack(parts)
+        return self.sum_(torch.stack(parts))
+
+    def sum_(self, values: torch.Tensor) -> torch.Tensor:
         if self.layout.ranks > 1:
             with self.clock.span("communication"):
-                dist.all_reduce(totals)
-        return totals
+                dist.all_reduce(values)
+        return values
 
     def table(self, row: Sequence[float]) -> list[list[float]]:
         """Every rank's row. It waits for them all."""
@@ -131,11 +139,11 @@ def _timeout_of(layout: ParallelConfig) -> timedelta:
     return timedelta(seconds=layout.timeout_seconds) + _TIMEOUT_MARGIN
 
 
-def _set_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
+def _set_timeout(timeout: timedelta) -> None:
     """PyTorch 2.14 made this public, and warns of the old name."""
     public = getattr(dist, "set_timeout", None)
     if setter := public or getattr(dist.distributed_c10d, "_set_pg_timeout", None):
-        setter(timeout, group)
+        setter(timeout)
 
 
 @contextmanager
@@ -156,8 +164,6 @@ def open_mesh(
     )
     try:
         mesh = Mesh(layout, claimed, store)
-        for group in mesh.groups:  # a mesh's groups do not inherit the time-out
-            _set_timeout(timeout, group)
         # In the group of all ranks, they also wait for one that is reading or writing.
         _set_timeout(timeout + timedelta(0, layout.io_timeout_seconds))
         yield mesh

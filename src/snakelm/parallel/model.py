@@ -10,6 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from snakelm.config import ParallelConfig, RunConfig
@@ -20,6 +21,8 @@ from snakelm.models.layers import Stage
 from snakelm.models.sharding import share_of
 from snakelm.models.weights import WeightSource
 from snakelm.parallel.compiling import compile_stage
+from snakelm.parallel.context import apply_context_parallel
+from snakelm.parallel.expert import apply_expert_parallel, experts_in
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.runners import Accumulator, MicroBatch, Runner
 from snakelm.parallel.stages import split_for_training
@@ -46,10 +49,10 @@ class Shard:
 
 
 def held_box(weight: Weight, layout: ParallelConfig, rank: int) -> Box:
-    """The part of the master weight that a rank has, if its stage has any."""
+    """The part of the master weight that a rank has, if it has any."""
     rows, *rest = weight.box(layout.tensor, layout.coordinates(rank)["tensor"])
-    shards, index = layout.shards("optimizer_state"), layout.shard_of(rank, "optimizer_state")
-    return share_of(rows, shards, index), *rest
+    index = layout.shard_of(rank, "optimizer_state", weight.of_expert)
+    return share_of(rows, layout.shards("optimizer_state", weight.of_expert), index), *rest
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -66,6 +69,7 @@ class ShardedModel:
         dtype: torch.dtype = torch.float32,
         attention: AttentionKind = "fused",
         compiled: bool = False,
+        grouped_matmul: bool = False,
     ) -> None:
         self.architecture, self.mesh = architecture, mesh
         layout = mesh.layout
@@ -76,10 +80,9 @@ class ShardedModel:
         self.shards: list[Shard] = []
         for index in range(mesh.pipeline_rank, layout.stages, layout.pipeline):
             stage = architecture.build(layers[index], attention, head=index == layout.stages - 1)
-            if layout.tensor > 1:
-                from snakelm.parallel.tensor import apply_tensor_parallel
-
-                apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence, mesh.clock)
+            for experts in experts_in(stage):
+                experts.grouped = grouped_matmul
+            _divide(stage, architecture, mesh)
             if stage.is_last:
                 stage.output.z_loss = run.train.z_loss
             if compiled:
@@ -96,7 +99,7 @@ class ShardedModel:
             shard
             for shard in self.shards
             if layout.tensor > 1 and shard.weight.axis is None
-            if shard.weight.per_head or layout.sequence
+            if shard.weight.partial_gradient or layout.sequence
         ]
         self._runner = self._make_runner(run, dtype)
 
@@ -106,6 +109,8 @@ class ShardedModel:
     def _describe(self, layers: range, name: str, parameter: nn.Parameter) -> Shard:
         mesh, weight = self.mesh, self.architecture.weights[name]
         dividing = {"pipeline", *mesh.layout.axes_dividing("optimizer_state")}
+        if weight.of_expert:
+            dividing.add("expert")
         if weight.axis is not None:
             dividing.add("tensor")
         is_original = (
@@ -121,7 +126,7 @@ class ShardedModel:
             return Accumulator(self.stages[0], layout, self._has_fsdp)
         from snakelm.parallel.pipeline import Pipeline
 
-        samples, length = run.micro_batch_size, run.model.seq_length
+        samples, length = run.micro_batch_size, run.model.seq_length // layout.context
         tokens = torch.empty(samples, length, dtype=torch.int64, device=device)
         length = self.architecture.tokens_per_sample // layout.shards("sequence")
         hidden = torch.empty(samples, length, run.model.hidden_size, dtype=dtype, device=device)
@@ -143,6 +148,9 @@ class ShardedModel:
         scale *= layout.shards("tokens")  # FSDP2 averages over the ranks
         with clock.span("compute"):
             loss = self._own_share(self._runner.run(batches, scale)) / scale
+        if layout.expert > 1:
+            with clock.span("optimizer"):
+                self._average_expert_gradients()
         if self._partial_copies:
             with clock.span("communication"):
                 self._sum_copied_gradients()
@@ -173,6 +181,12 @@ class ShardedModel:
             return torch.stack(losses).double().sum()
         return torch.zeros((), dtype=torch.float64, device=self.mesh.device)
 
+    def _average_expert_gradients(self) -> None:
+        """FSDP2 has averaged over an expert's holders, each of which served several ranks."""
+        for shard in self.shards:
+            if shard.weight.of_expert:
+                shard.gradient.div_(self.mesh.layout.expert)
+
     def _sum_copied_gradients(self) -> None:
         gradients = [shard.gradient for shard in self._partial_copies]
         flat = torch.cat([gradient.flatten() for gradient in gradients])
@@ -199,6 +213,18 @@ class ShardedModel:
                 gradient.copy_(total)
 
 
+def _divide(stage: Stage, architecture: Architecture, mesh: Mesh) -> None:
+    layout, clock = mesh.layout, mesh.clock
+    if layout.expert > 1:
+        apply_expert_parallel(stage, mesh.group_along(["expert"]), clock)
+    if layout.tensor > 1:
+        from snakelm.parallel.tensor import apply_tensor_parallel
+
+        apply_tensor_parallel(stage, architecture, mesh.tensor, layout.sequence, clock)
+    if layout.context > 1:
+        apply_context_parallel(stage, layout.tensor, mesh.group_along(["context"]), clock)
+
+
 def _checkpoint_activations(stage: Stage) -> None:
     for block in stage.blocks.values():
         # Dropout seeds itself, so there is no random state to put back.
@@ -213,15 +239,18 @@ def _apply_fsdp(stage: Stage, mesh: Mesh, dtype: torch.dtype) -> None:
     from snakelm.parallel.hooks import time_fsdp
 
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    layout, ranks = mesh.layout, mesh.dividing("tokens")
-    shard = partial(fully_shard, mesh=ranks, mp_policy=policy)
-    for block in stage.blocks.values():
-        shard(block, reshard_after_forward=layout.divides("weights"))
-    # What is left is needed again as soon as the backward pass begins.
-    shard(stage, reshard_after_forward=False)
-    if ranks.size() > 1:
-        for module in (*stage.blocks.values(), stage):
-            time_fsdp(module, mesh.clock, gathers=layout.shards("optimizer_state") > 1)
+    layout, ranks, holders = mesh.layout, mesh.for_fsdp(), mesh.for_fsdp(of_experts=True)
+    # Innermost first. Fewer ranks hold an expert than the rest of its layer.
+    inner: list[tuple[nn.Module, DeviceMesh]] = []
+    if layout.expert > 1:
+        inner += [(experts, holders) for experts in experts_in(stage)]
+    inner += [(block, ranks) for block in stage.blocks.values()]
+    for module, among in [*inner, (stage, ranks)]:
+        # The stage's own weights are needed again as soon as the backward pass begins.
+        reshards = layout.divides("weights") and module is not stage
+        fully_shard(module, mesh=among, mp_policy=policy, reshard_after_forward=reshards)
+        if among.size() > 1:
+            time_fsdp(module, mesh.clock, gathers=layout.divides("optimizer_state"))
 
 
 def _reshard(stages: Iterable[Stage]) -> None:

@@ -21,6 +21,7 @@ from snakelm.kernels.matmul import Recompute, linear, matmul, save_operands, sav
 from snakelm.kernels.private import uncompiled
 from snakelm.models import Architecture
 from snakelm.models.decoder import SelfAttention
+from snakelm.models.experts import MixtureOfExperts
 from snakelm.models.layers import Dropout, Embedding, Linear, Stage
 from snakelm.models.sharding import share_of
 from snakelm.parallel.clock import StepClock
@@ -211,6 +212,22 @@ def _share_kv_heads(attention: SelfAttention, region: _Region) -> None:
     attention.group_size = local
 
 
+def _as_one_region(mixture: MixtureOfExperts, region: _Region) -> None:
+    """Every rank routes all the tokens, through its own columns of each expert."""
+
+    @uncompiled
+    def enter(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, recompute, balance = arguments
+        return region.enter(x), None if region.sequence else recompute, balance
+
+    @uncompiled
+    def leave(_: nn.Module, __: Any, partial: Tensor) -> Tensor:
+        return region.leave(partial)
+
+    mixture.register_forward_pre_hook(enter)
+    mixture.register_forward_hook(leave)
+
+
 def apply_tensor_parallel(
     stage: Stage,
     architecture: Architecture,
@@ -223,7 +240,11 @@ def apply_tensor_parallel(
     if ranks == 1:
         return
     region = _Region(mesh, sequence, clock or StepClock())
+    within_regions: set[nn.Module] = set()
     for name, module in list(stage.named_modules()):
+        if isinstance(module, MixtureOfExperts):
+            _as_one_region(module, region)
+            within_regions.update(module.modules())
         # Ranks must share a mask where they hold copies, and must not where they hold parts.
         if isinstance(module, Dropout) and (module.per_head or sequence):
             module.place += f" on {rank}"
@@ -236,6 +257,8 @@ def apply_tensor_parallel(
         with torch.device("meta"):
             if isinstance(module, Embedding):
                 shard: nn.Module = _SplitEmbedding(module, rows, region)
+            elif module in within_regions:
+                shard = Linear(len(columns), len(rows), bias=False)
             elif isinstance(module, Linear):
                 kind = _ColumnLinear if weight.axis == 0 else _RowLinear
                 shard = kind(len(columns), len(rows), module.bias is not None, region)

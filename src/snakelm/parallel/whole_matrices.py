@@ -27,10 +27,11 @@ class WholeMatrices:
         mesh: Mesh,
         dtype: torch.dtype,
         transform: Callable[[Tensor, Weight], None],  # in place, of [batch, rows, columns]
+        of_experts: bool = False,
     ) -> None:
         self._shards, self._mesh, self._dtype, self._transform = shards, mesh, dtype, transform
-        dividing = (*mesh.layout.axes_dividing("optimizer_state"), "tensor")
-        copying = [axis for axis in mesh.layout.axes if axis not in (*dividing, "pipeline")]
+        dividing = (*mesh.layout.axes_dividing("optimizer_state", of_experts), "tensor")
+        copying = [a for a in mesh.layout.axes_dividing("tokens", of_experts) if a not in dividing]
         self._holders, self._replicas = mesh.group_along(dividing), mesh.group_along(copying)
         weights, ranks = (
             [each.weight for each in shards],
@@ -42,8 +43,8 @@ class WholeMatrices:
             for batches in deal(weights, len(ranks) * self._replicas.size())
         ]
 
-    def apply(self, take: Callable[[int], Tensor], give: Callable[[int, Tensor], None]) -> None:
-        """`take` is asked for this rank's part of an input, by the shard's place in `shards`.
+    def apply(self, take: Callable[[Shard], Tensor], give: Callable[[Shard, Tensor], None]) -> None:
+        """`take` is asked for this rank's part of an input.
 
         `give` gets the same part of each result.
         """
@@ -53,13 +54,13 @@ class WholeMatrices:
     def _run_round(
         self,
         by_replica: list[list[Batch]],
-        take: Callable[[int], Tensor],
-        give: Callable[[int, Tensor], None],
+        take: Callable[[Shard], Tensor],
+        give: Callable[[Shard, Tensor], None],
     ) -> None:
         replica = self._replicas.rank()
         own = self._empty(sum(self._sizes(by_replica[replica])))
         for place, part in self._parts(by_replica[replica], own):
-            part.copy_(take(place))
+            part.copy_(take(self._shards[place]))
         if by_replica[replica]:
             self._transform_(by_replica[replica], own)
         for source, batches in enumerate(by_replica):
@@ -68,7 +69,7 @@ class WholeMatrices:
                 with self._mesh.clock.span("communication"):
                     dist.broadcast(flat, group=self._replicas, group_src=source)
             for place, part in self._parts(batches, flat):
-                give(place, part)
+                give(self._shards[place], part)
 
     def _transform_(self, batches: list[Batch], flat: Tensor) -> None:
         """`flat` has this rank's shards of the batch of each holder in turn."""

@@ -196,6 +196,9 @@ def begin_record(job: Job, trainer: Trainer) -> AbstractContextManager[Journal]:
     tags = chosen | state.step_ranges[-1].settings
     params = {key: tags.pop(key) for key in fixed_keys(job.model) if key in tags}
     params["parameters"] = job.architecture.parameters
+    if trainer.balancer:
+        params["active_parameters"] = job.architecture.active_parameters
+        tags["grouped_matmul"] = trainer.kernels.grouped_matmul
     tags |= {
         "layout": str(run.parallel),
         "device_type": device_type(mesh.device),

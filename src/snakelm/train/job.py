@@ -8,7 +8,7 @@ from typing import Any
 
 from snakelm.checkpoint.manifest import MANIFEST, Manifest, TrainingState, list_checkpoints
 from snakelm.config import DataConfig, ModelConfig, RunConfig, RunFolder, TrainConfig
-from snakelm.config.run import SET_BY_EPOCHS
+from snakelm.config.train import SET_BY_EPOCHS
 from snakelm.core.errors import UserError
 from snakelm.core.stop import DEADLINE_VARIABLE
 from snakelm.data.sources.source import without_secrets
@@ -19,9 +19,16 @@ from snakelm.train.stages import changed_stages, stage_settings
 
 _TOO_LONG = "data.chat.too_long"
 # What a run trained with, if its release did not have the key.
-EARLIER_SETTINGS = {
+EARLIER_SETTINGS = {"parallel.expert": 1, "parallel.context": 1} | {
     f"train.{key}": TrainConfig.model_fields[key].default
-    for key in ("document_masks", "z_loss", "optimizer", "muon_momentum", "muon_epsilon")
+    for key in (
+        "document_masks",
+        "z_loss",
+        "balance_loss",
+        "optimizer",
+        "muon_momentum",
+        "muon_epsilon",
+    )
 }
 
 

@@ -52,6 +52,7 @@ class Journal:
             warmup=self._steps_taken < WARMUP_STEPS,
             **({"loss_scale": result.loss_scale} if result.loss_scale else {}),
             **({"skipped": True} if result.skipped else {}),
+            **result.routing,
             **measured,
         )
         if usage:

@@ -140,11 +140,16 @@ class _Loop:
             self.save(is_last, wait=is_last or stop)
 
     def announce(self) -> None:
-        kernels, step = self.trainer.kernels, self.state.step
+        kernels, step, architecture = self.trainer.kernels, self.state.step, self.job.architecture
+        size = f"{architecture.parameters:,} parameters"
+        how = [str(self.mesh.layout), kernels.precision, f"{kernels.attention} attention"]
+        if self.trainer.balancer:
+            size += f" ({architecture.active_parameters:,} active)"
+            how.append(f"experts in a {'grouped matmul' if kernels.grouped_matmul else 'loop'}")
+        if self.trainer.is_compiled:
+            how.append("compiled")
         self.journal.say(
-            f"Training {self.job.architecture.parameters:,} parameters on "
-            f"{device_name(self.mesh.device)}: {self.mesh.layout}, {kernels.precision}, "
-            f"{kernels.attention} attention{', compiled' if self.trainer.is_compiled else ''}."
+            f"Training {size} on {device_name(self.mesh.device)}: {', '.join(how)}."
             + (f" Resuming after step {step}." if step else ""),
             "training",
         )
@@ -257,6 +262,8 @@ class _Loop:
             self.saver.wait()
         self.mesh.barrier()  # or the wait for a rank that saves slowly would count in the next step
         self.saved_at = time.monotonic()
+        if self.trainer.balancer and (load := self.trainer.balancer.recent_load()):
+            self.journal.emit("experts", after_step=state.step, **load)
         self.journal.emit("checkpoint", after_step=state.step, seconds=self.saved_at - started)
 
     def give_up(self) -> None:

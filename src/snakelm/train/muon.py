@@ -29,7 +29,10 @@ class ShardedMuon(ShardedAdamW):
         super().__init__(shards, config)
         self._matrices = [shard for shard in shards if shard.weight.hidden]
         dtype = DTYPES[muon_precision(precision)]
-        self._whole = WholeMatrices(self._matrices, mesh, dtype, self._orthogonalize_)
+        self._whole = []
+        for of_experts in (False, True):  # other ranks hold those
+            alike = [shard for shard in self._matrices if shard.weight.of_expert == of_experts]
+            self._whole.append(WholeMatrices(alike, mesh, dtype, self._orthogonalize_, of_experts))
 
     def moments_of(self, weight: Weight) -> tuple[str, ...]:
         return ("momentum",) if weight.hidden else MOMENTS
@@ -52,14 +55,14 @@ class ShardedMuon(ShardedAdamW):
                 gradient = shard.gradient.div_(gradient_divisor).masked_fill_(skip, 0)
                 self._momentum(shard).lerp_(gradient, new_share)
 
-        def take(place: int) -> Tensor:
-            shard = self._matrices[place]
+        def take(shard: Shard) -> Tensor:
             return shard.gradient.lerp(self._momentum(shard), beta)
 
-        def give(place: int, direction: Tensor) -> None:
-            self._matrices[place].values.mul_(kept).addcmul_(direction, step)
+        def give(shard: Shard, direction: Tensor) -> None:
+            shard.values.mul_(kept).addcmul_(direction, step)
 
-        self._whole.apply(take, give)
+        for matrices in self._whole:
+            matrices.apply(take, give)
 
     def _momentum(self, shard: Shard) -> Tensor:
         return self.moments[f"{shard.name}/momentum"]

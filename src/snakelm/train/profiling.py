@@ -50,13 +50,13 @@ class ProbeSchedule:
 def probe_model(trainer: Trainer, like: MicroBatch, tick: Callable[[], None]) -> float:
     """The slowest rank's seconds in its own layers, for one micro-batch. Every rank must call it.
 
-    The input is a dummy, without gradients or dropout. Waiting for other ranks is left out, and it
+    There are no gradients and no dropout. Waiting for other ranks is left out, and it
     is NaN if a clock cannot tell that apart. No weight, gradient or random state is touched.
     """
     mesh = trainer.mesh
     # A pipeline's schedule takes a whole step's micro-batches or none.
     count = trainer.run.micro_batches if mesh.layout.pipeline > 1 else 1
-    batches = [_dummy(like)] * count
+    batches = [_fully_labelled(like)] * count
     passes = []
     for _ in range(PASSES):
         tick()
@@ -67,10 +67,9 @@ def probe_model(trainer: Trainer, like: MicroBatch, tick: Callable[[], None]) ->
     return float(np.max(mesh.gather(median(passes))))
 
 
-def _dummy(like: MicroBatch) -> MicroBatch:
-    """The same shapes, with one token throughout. Masks and positions stay as they are."""
-    tokens, labels = torch.zeros_like(like.tokens), torch.zeros_like(like.labels)
-    return MicroBatch(tokens, labels, None, like.extras)
+def _fully_labelled(like: MicroBatch) -> MicroBatch:
+    """With a label throughout. Its tokens stay, or a router would send all to the same experts."""
+    return MicroBatch(like.tokens, torch.zeros_like(like.labels), None, like.extras)
 
 
 class Tracer:

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,12 @@ from snakelm.config import Precision, RunConfig, TrainConfig
 from snakelm.models import Architecture
 from snakelm.models.architecture import Example
 from snakelm.parallel.compiling import choose_compiling
+from snakelm.parallel.context import own_tokens
 from snakelm.parallel.kernel_choice import choose_kernels
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.model import ShardedModel
 from snakelm.parallel.runners import MicroBatch
+from snakelm.train.balancing import LoadBalancer
 from snakelm.train.muon import ShardedMuon
 from snakelm.train.optimizer import ShardedAdamW
 from snakelm.train.schedule import learning_rate
@@ -38,6 +40,7 @@ class StepResult:
     grad_norm: float  # before clipping
     lr: float
     loss_scale: float | None
+    routing: dict[str, float] = field(default_factory=dict)  # of a model with experts
 
     @property
     def skipped(self) -> bool:
@@ -58,7 +61,12 @@ class Trainer:
         self.kernels = choose_kernels(run, mesh.device)
         dtype, attention = self.kernels.dtype, self.kernels.attention
         self.is_compiled = choose_compiling(run.train.compile, mesh, dtype)
-        self.model = ShardedModel(architecture, run, mesh, dtype, attention, self.is_compiled)
+        self.model = ShardedModel(
+            architecture, run, mesh, dtype, attention, self.is_compiled, self.kernels.grouped_matmul
+        )
+        self.balancer: LoadBalancer | None = None
+        if architecture.spec.experts:
+            self.balancer = LoadBalancer(architecture, run.train.balance_loss, mesh, state)
         self.optimizer = make_optimizer(self.model, run.train, self.kernels.precision)
         self._tokens_per_step = run.train.global_batch_size * run.model.seq_length
         self.diverged_loss = DIVERGED_FACTOR * math.log(architecture.vocab_size)
@@ -74,9 +82,10 @@ class Trainer:
         return [range(start, start + size) for start in starts[index::shards]]
 
     def batches(self, read: ReadSamples, first: int, dropout: bool = True) -> list[MicroBatch]:
-        batches = []
+        batches, share = [], (self.mesh.coordinates["context"], self.mesh.layout.context)
         for positions in self.positions(first):
-            parts = {key: self._sent(values) for key, values in read(positions).items()}
+            own = own_tokens(read(positions), *share)
+            parts = {key: self._sent(values) for key, values in own.items()}
             digest = hashlib.sha256(f"{self.run.train.seed} {positions.start}".encode()).digest()
             seed = int.from_bytes(digest[:7], "little") if dropout else None
             batches.append(MicroBatch(parts.pop("tokens"), parts.pop("labels"), seed, parts))
@@ -99,10 +108,16 @@ class Trainer:
             return self._conclude(*totals.tolist())
 
     def enqueue(self, batches: Sequence[MicroBatch]) -> torch.Tensor:
-        """All of a step's work, in which the host never waits. Gives the loss and gradient norm."""
+        """All of a step's work. Gives the loss and the gradient norm.
+
+        The host waits only where it must know how many tokens an expert gets.
+        """
         state, train, scale = self.state, self.run.train, self.state.loss_scale or 1.0
+        batches = self.balancer.join(batches) if self.balancer else batches
         loss = self.model.backward(batches, scale / self._tokens_per_step)
         with self.mesh.clock.span("optimizer"):
+            if self.balancer:
+                self.balancer.add_up(batches)
             summed_loss, targets, squared_norm = self.mesh.sum_on_device(
                 [loss, self.model.own_targets(batches), self.optimizer.squared_norm()]
             )
@@ -118,6 +133,8 @@ class Trainer:
     def _conclude(self, loss: float, grad_norm: float) -> StepResult:
         state, train, scale = self.state, self.run.train, self.state.loss_scale or 1.0
         result = StepResult(loss, grad_norm, learning_rate(train, state.step + 1), state.loss_scale)
+        if self.balancer:
+            result.routing.update(self.balancer.conclude(result.skipped))
         state.updates += not result.skipped
         state.step += 1
         state.consumed_samples += train.global_batch_size

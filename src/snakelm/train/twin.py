@@ -1,6 +1,7 @@
 """Trains a twin twice on each rank: as its part of the layout, and whole, in plain PyTorch."""
 
 import math
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from snakelm.parallel.model import Shard
 from snakelm.train.muon import UPDATE_RMS
 from snakelm.train.samples import stack, stack_examples
 from snakelm.train.trainer import Trainer
+from snakelm.train.twin_routing import ChoiceRecorder, PlainRouting
 
 
 class PlainTrainer:
@@ -33,6 +35,7 @@ class PlainTrainer:
     def __init__(self, source: WeightSource, run: RunConfig) -> None:
         self.run, self.architecture = run, source.architecture
         self.model = self.architecture.build().to_empty(device="cpu")
+        self.routing = PlainRouting(self.model) if self.architecture.spec.experts else None
         self.parameters = dict(self.model.named_parameters())
         for name, parameter in self.parameters.items():
             parameter.data.copy_(source.read(name, self.architecture.weights[name].whole))
@@ -60,7 +63,8 @@ class PlainTrainer:
         parts = {key: torch.from_numpy(values) for key, values in examples.items()}
         tokens, labels = parts.pop("tokens"), parts.pop("labels").flatten()
         with sdpa_kernel(SDPBackend.MATH):
-            hidden = self.model(tokens, **parts)
+            balance = {"balance": self.routing} if self.routing else {}
+            hidden = self.model(tokens, **parts, **balance)
         loss = plain_linear_cross_entropy(
             hidden.flatten(0, 1),
             self.model.output.weight,
@@ -70,7 +74,8 @@ class PlainTrainer:
             z_loss=self.run.train.z_loss,
         )
         self.model.zero_grad()
-        loss.backward()
+        balancing = self.run.train.balance_loss * self.routing.term(labels) if self.routing else 0
+        (loss + balancing).backward()
         norm = torch.nn.utils.clip_grad_norm_(
             self.parameters.values(), self.run.train.clip_grad_norm
         )
@@ -130,20 +135,26 @@ def _compare(twin: RunConfig, mesh: Mesh) -> dict[str, float]:
     trainer = Trainer(architecture, twin, mesh, TrainingState(data_fingerprint="", settings={}))
     trainer.model.load(source)
 
-    seen: dict[str, list[float]] = {"loss": [], "gradient norm": [], "gradients": []}
+    recorder = ChoiceRecorder(trainer)
+    seen: dict[str, list[float]] = defaultdict(list)
     summed_loss, targets = trainer.evaluate(read, 0)  # first, as a run from stored weights does
     for first in range(0, len(samples), train.global_batch_size):
         result = trainer.step(trainer.batches(read, first))
+        if plain.routing:
+            plain.routing.follow(recorder.take())
         loss, norm = plain.step(read(range(first, first + train.global_batch_size)))
         seen["loss"].append(abs(result.loss / loss - 1))
         if first == 0:
             seen["loss"].append(abs(summed_loss / targets / loss - 1))
+        if plain.routing:
+            reported = result.routing.get("balance_loss", math.inf)
+            seen["routing"].append(plain.routing.shortfall)
+            seen["balancing loss"].append(abs(reported / plain.routing.balance_loss - 1))
         seen["gradient norm"].append(abs(result.grad_norm / norm - 1))
         for shard in trainer.model.shards:  # the fused update leaves them unscaled and clipped
             expected = plain.parameters[shard.name].grad
             assert expected is not None
             seen["gradients"].append(_distance(shard, shard.gradient, expected, expected))
-    seen["updated weights"] = []
     for shard in trainer.model.shards:
         expected = plain.parameters[shard.name].detach()
         change = expected - initial[shard.name]
@@ -163,4 +174,5 @@ def _conversations(samples: np.ndarray, length: int) -> Example:
 def _distance(shard: Shard, held: Tensor, whole: Tensor, unit: Tensor) -> float:
     """From a shard to its place in `whole`, as a share of the size of `unit`."""
     expected = whole[slices_within(shard.weight.whole, shard.box)]
-    return ((held.cpu() - expected).norm() / unit.norm()).item()
+    distance = (held.cpu() - expected).norm()
+    return (distance / unit.norm()).item() if distance else 0.0  # an idle expert has no gradient

@@ -15,7 +15,7 @@ from snakelm.checkpoint.manifest import TrainingState
 from snakelm.checkpoint.trained import StepRange, Trained, describe_changes
 from snakelm.config import RunConfig, RunFolder, dump_run, load_run
 from snakelm.config.points import sweep_table
-from snakelm.config.run import SET_BY_EPOCHS
+from snakelm.config.train import SET_BY_EPOCHS
 from snakelm.core.errors import UserError
 from snakelm.core.events import EventTail
 from snakelm.core.files import write_text

@@ -59,7 +59,8 @@ def _shrunk(run: RunConfig) -> RunConfig:
     micro_batches = min(run.micro_batches, 2 * layout.pipeline)
     return run.replace(
         model={
-            **run.model.smallest_sizes(layout.stages, layout.tensor),
+            **run.model.smallest_sizes(layout.stages, layout.tensor * layout.context),
+            **run.model.fewest_experts(layout.expert),
             "init_std": 0.1,
             **{f"{site}_dropout": 0.0 for site in ("embedding", "attention", "residual")},
         },
@@ -73,6 +74,7 @@ def _shrunk(run: RunConfig) -> RunConfig:
             "decay": "constant",
             "cooldown_steps": None,
             "z_loss": 0.1 if run.train.z_loss else 0.0,  # large enough to be missed
+            "balance_loss": 1.0 if run.train.balance_loss and run.model.routed_experts else 0.0,
             "weight_decay": 0.1,
             # Large, so that an update follows its gradient's size, and not the sign of its noise.
             "adam_epsilon": 1e-3,

@@ -27,7 +27,7 @@ from snakelm.models.layers import (
     Stage,
     make_norm,
 )
-from snakelm.models.parts import AttentionSpec
+from snakelm.models.parts import AttentionSpec, MLPSpec
 from snakelm.models.spec import LayerSpec, ModelSpec
 from snakelm.models.t5.config import T5Config
 
@@ -96,6 +96,7 @@ class Block(nn.Module):
             self.cross_norm = make_norm(spec.norm)
             self.cross = Attention(spec.cross, f"cross {layer}", attend)
         self.mlp_norm = make_norm(spec.norm)
+        assert isinstance(spec.mlp, MLPSpec)
         self.mlp = MLP(spec.mlp, layer)
         self.mlp_dropout = Dropout(spec.dropout, f"mlp {layer}")
 
