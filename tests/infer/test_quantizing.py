@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from infer.tiny_model import CONFIG, GLM, LLAMA, RandomWeights, t5_config
+from infer.tiny_model import CONFIG, GLM, LLAMA, MIXTURE, RandomWeights, t5_config
 
 from snakelm.config import InferenceConfig
 from snakelm.infer.decoding import Decoder
@@ -80,6 +80,17 @@ def test_equalising_changes_the_weights_and_not_what_they_compute(config):
         *(each["blocks.1.mlp.down.weight"] for each in (before, weights.tensors))
     )
     assert (weights.logits(IDS, **keywords) - expected).norm() <= 1e-4 * expected.norm()
+
+
+def test_each_expert_is_equalised_and_its_router_is_left_alone():
+    weights = RandomWeights(MIXTURE)
+    expected, before, source = weights.logits(IDS), weights.tensors, Equalized(weights)
+    weights.tensors = {n: source.read(n, w.whole) for n, w in weights.architecture.weights.items()}
+    changed = {name for name in before if not torch.equal(before[name], weights.tensors[name])}
+    assert changed == {name for name in before if name.endswith(("up.weight", "down.weight"))}
+    assert (weights.logits(IDS) - expected).norm() <= 1e-4 * expected.norm()
+    squares = source.input_squares("blocks.2.mlp.experts.5.up.weight", range(48))
+    assert torch.equal(squares, before["blocks.2.mlp_norm.weight"].square())
 
 
 def test_equalising_lessens_the_error_that_a_huge_unit_causes():

@@ -32,6 +32,10 @@ LLAMA = ModelConfig(
     sliding_window=5,
     full_attention_layers=1,
 )
+MIXTURE = LLAMA.model_copy(
+    update={"layers": 3, "dense_layers": [1], "experts": 8, "expert_ffn_size": 24}
+    | {"shared_experts": 1}
+)
 
 
 class RandomWeights:

@@ -1,13 +1,16 @@
 """Preparing a model for quantising, from its weights alone."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from snakelm.kernels.quantized import BITS, default_groups, row_blocks
+from snakelm.models.expert_parts import ExpertsSpec
 from snakelm.models.parts import AttentionSpec, MLPSpec
 from snakelm.models.sharding import Box, slices_within
+from snakelm.models.spec import LayerSpec
 from snakelm.models.weights import WeightSource
 
 
@@ -24,14 +27,13 @@ class Equalized:
         self._gated: set[str] = set()
         self._last_units: dict[tuple[str, range], Tensor] = {}
         for stack in self.architecture.spec.stacks:
-            for name, part in stack.layer.sublayers.items():
-                assert isinstance(part, AttentionSpec | MLPSpec)
-                for path in (f"blocks.{layer}.{name}" for layer in stack.layers):
+            for name, inner, part in _readers_of_norms(stack.layer):
+                for sublayer in (f"blocks.{layer}.{name}" for layer in stack.layers):
                     if isinstance(part, MLPSpec) and part.gated:
-                        self._gated.add(path)
+                        self._gated.add(sublayer + inner)
                     for matmul, spec in part.projections.items():
                         if spec.parallel == "column" and part is not stack.layer.cross:
-                            self._norms[f"{path}.{matmul}"] = f"{path}_norm"
+                            self._norms[f"{sublayer}{inner}.{matmul}"] = f"{sublayer}_norm"
 
     def read(self, name: str, box: Box) -> Tensor:
         values = self._source.read(name, box)
@@ -73,6 +75,17 @@ class Equalized:
             squares = (squares / squares.median(1, keepdim=True).values).nan_to_num(1)
             self._last_units = {(mlp, whole): squares.clamp(1e-2, 1e6).float().flatten()}
         return self._last_units[mlp, whole][slices_within((whole,), (units,))]
+
+
+def _readers_of_norms(layer: LayerSpec) -> Iterator[tuple[str, str, AttentionSpec | MLPSpec]]:
+    """Each with its sublayer's name, and its own path within that. A router is never quantised."""
+    for name, part in layer.sublayers.items():
+        if isinstance(part, ExpertsSpec):
+            yield from ((name, f".experts.{number}", part.expert) for number in range(part.count))
+            yield from [(name, ".shared", part.shared)] if part.shared else []
+        else:
+            assert isinstance(part, AttentionSpec | MLPSpec)
+            yield name, "", part
 
 
 def whole_groups(columns: range, width: int, bits: int) -> tuple[range, int]:
