@@ -89,6 +89,8 @@ bench: .venv/bench-installed .venv-llama-server/bin/llama-server
 	$(BIN)/python benchmarks/cleaning.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/training.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/scaling.py --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/experts.py --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/long_context.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/muon.py
 	$(BIN)/python benchmarks/decoding.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/evaluation.py

@@ -175,7 +175,7 @@ def export_initial_weights(run: RunConfig, folder: Path) -> None:
     writer.describe(folder, files, Companions())
 
 
-def peer_turns(run: RunConfig, folder: Path, compiled: bool) -> Turns:
+def peer_turns(run: RunConfig, folder: Path, compiled: bool, **options: str) -> Turns:
     """A step as transformers' Trainer takes it: fused AdamW, after clipping if the run clips."""
     import transformers
 
@@ -194,7 +194,7 @@ def peer_turns(run: RunConfig, folder: Path, compiled: bool) -> Turns:
         sites = sites if run.model.family == "gpt2" else {}
         dropout = {key: run.model.dropout_at(site) for key, site in sites.items()}
         inputs |= {"shift_labels": batch["labels"]}
-    model = kind.from_pretrained(folder, **dropout)
+    model = kind.from_pretrained(folder, **dropout, **options)
     forward = torch.compile(model) if compiled and run.model.family != "llama" else model
     if compiled and forward is model:  # its layers then share one compilation
         model.loss_function = torch.compile(model.loss_function)
