@@ -63,7 +63,7 @@ def main() -> None:
     ours, theirs = (architecture_of(each.model).flops_per_sample for each in (run, dense))
     print(
         f"`smollm2-fifth` with {EXPERTS} experts of {units} units, {ACTIVE} active, on {samples} "
-        f"samples of {run.model.seq_length} tokens. It has {ours / theirs:.3f} times the dense FLOPs.\n"
+        f"x {run.model.seq_length} tokens. It has {ours / theirs:.3f} of the dense FLOPs.\n"
     )
     harness.print_table(["Trainer", "Step, s", "Tokens/s", "Peak, GB", "Our speed / its"], rows)
     sys.exit(len(results) < len(contenders))

@@ -66,7 +66,9 @@ def main() -> None:
         memory = judged(kept / results[ALONE].median("activation_bytes"), most=MEMORY_GOAL)
         ratios = [speed, memory] if name == DIVIDED else ["", ""]
         rows.append([name, result.spread("seconds", ".2f"), f"{kept / 2**20:,.0f}", *ratios])
-    print(f"A Llama of {alone.model.layers} layers, on a sample of {alone.model.seq_length} tokens.\n")
+    print(
+        f"A Llama of {alone.model.layers} layers, on a sample of {alone.model.seq_length} tokens.\n"
+    )
     figures = ["Step, s", "Activations, MiB", "Of twice one rank's speed", "Of its activations"]
     harness.print_table(["Layout", *figures], rows)
     sys.exit(len(results) < len(contenders))

@@ -1,7 +1,16 @@
 """Every family and layout, on a strict device and under NCCL's rules."""
 
 import pytest
-from accelerator.workloads import BF16, FP32, Z100, generate, on_every_rank, run_of, train
+from accelerator.workloads import (
+    BF16,
+    FP32,
+    Z100,
+    generate,
+    on_every_rank,
+    run_of,
+    train,
+    train_experts,
+)
 
 pytestmark = pytest.mark.slow
 FAMILIES = ("gpt2", "t5", "glm", "llama")
@@ -61,6 +70,42 @@ def test_training_saving_and_scoring(tiny, tmp_path, family, layout, arithmetic,
 def test_muon_with_z_loss(tiny, tmp_path, layout, arithmetic):
     recipe = arithmetic | {"optimizer": "muon", "z_loss": 1e-4}
     on_every_rank(train, run_of(tiny, "llama", layout, recipe), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "arithmetic"),
+    [
+        ("gpt2", {"context": 2, "zero": 3}, Z100),
+        ("glm", {"context": 2, "pipeline": 2}, BF16),
+        ("llama", {"context": 2, "tensor": 2, "sequence": True}, BF16),
+    ],
+    ids=name,
+)
+def test_context_parallelism(tiny, tmp_path, family, layout, arithmetic):
+    on_every_rank(train, run_of(tiny, family, layout, arithmetic), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("layout", "arithmetic", "grouped_matmul"),
+    [
+        ({}, Z100, False),
+        ({"tensor": 2, "sequence": True}, BF16, True),
+        ({"data": 2, "expert": 2, "context": 2, "zero": 3}, Z100, False),
+        ({"data": 2, "expert": 2, "pipeline": 2, "zero": 1}, BF16 | {"optimizer": "muon"}, True),
+        pytest.param({"data": 4, "expert": 4, "tensor": 2}, Z100, False, marks=pytest.mark.soak),
+        pytest.param(
+            {"data": 4, "expert": 2, "pipeline": 2} | INTERLEAVED,
+            FP32,
+            False,
+            marks=pytest.mark.soak,
+        ),
+    ],
+    ids=name,
+)
+def test_experts(tiny, tmp_path, layout, arithmetic, grouped_matmul):
+    run = run_of(tiny, "llama", layout | {"expert": 1}, arithmetic, micro_batches=2)
+    run = run.replace(model={"experts": 4, "shared_experts": 1}, parallel=layout)
+    on_every_rank(train_experts, run, tmp_path, grouped_matmul)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

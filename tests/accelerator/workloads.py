@@ -6,6 +6,7 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from accelerator.nccl import replay
 from accelerator.strict_device import BrokenRule, strict_rank
 
@@ -19,9 +20,11 @@ from snakelm.infer.batch import complete_greedily
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
+from snakelm.kernels import grouped
 from snakelm.models import architecture_of
 from snakelm.models.weights import InitialWeights
 from snakelm.parallel.clock import WAITING_PARTS
+from snakelm.parallel.expert import experts_in
 from snakelm.parallel.kernel_choice import KernelChoice
 from snakelm.train import profiling
 from snakelm.train.samples import stack_examples
@@ -62,9 +65,9 @@ def on_every_rank(work, run, *arguments):
     replay(programs)
 
 
-def new_trainer(run, mesh):
+def new_trainer(run, mesh, grouped_matmul=False):
     """The probes that choose a precision and kernels need values, so the run's are taken."""
-    kernels = KernelChoice(run.train.precision, run.train.attention)
+    kernels = KernelChoice(run.train.precision, run.train.attention, grouped_matmul)
     with patch("snakelm.train.trainer.choose_kernels", lambda *_: kernels):
         state = TrainingState(data_fingerprint="", settings={})
         trainer = Trainer(architecture_of(run.model), run, mesh, state)
@@ -95,6 +98,28 @@ def train(run, mesh, device, folder):
     with _decoding(run, device):
         weights = LiveWeights(trainer.model)
         complete_greedily(weights, PROMPTS, mesh, NEW_TOKENS, dtype=run.train.precision)
+
+
+def train_experts(run, mesh, device, folder, grouped_matmul):
+    """Routing is even. The host may read how many tokens the experts get, and nothing else."""
+    layout, model, reads = run.parallel, run.model, []
+    rows = run.micro_batch_size * model.seq_length // layout.context * model.experts_per_token
+
+    def on_host(sizes):
+        reads.extend([sizes] if sizes.is_meta else [])
+        return torch.full(sizes.shape, rows // model.experts) if sizes.is_meta else sizes
+
+    with patch.object(grouped, "on_host", on_host):
+        trainer, read = new_trainer(run, mesh, grouped_matmul)
+        trainer.evaluate(read, 0)
+        trainer.step(trainer.batches(read, 0))
+        reads.clear()
+        with device.in_step(), _timed(mesh.clock, device):
+            trainer.enqueue(trainer.batches(read, 0))
+    layers = sum(len(experts_in(stage)) for stage in trainer.model.stages.values())
+    passes = layers * run.micro_batches * (1 + run.train.recompute)
+    assert len(reads) == (0 if grouped_matmul and layout.expert == 1 else passes)
+    save(trainer, folder)
 
 
 @contextmanager

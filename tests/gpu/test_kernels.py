@@ -3,11 +3,13 @@ from itertools import product
 import torch
 from attention_oracle import BIASED, GROUPED, KINDS, assert_like_textbook, problem
 from elementwise_oracle import NAMES, assert_like_plain
+from experts_oracle import ROUTINGS, assert_like_each_token
 from gpu.on_device import DEVICE, Case
 
 from snakelm.kernels import AttentionFeatures
 from snakelm.kernels.attention import ATTENTION, BIASED_ATTENTION, shared_bias
 from snakelm.kernels.attention_probe import probe_attention
+from snakelm.kernels.grouped import GroupedMatmul, Loop, has_grouped_matmul
 from snakelm.kernels.linear import METHODS, available_methods
 from snakelm.kernels.quantized import quantize
 
@@ -42,6 +44,13 @@ class Kernels(Case):
         for name, dtype in product(NAMES, DTYPES):
             with self.subTest(name, dtype=str(dtype)):
                 assert_like_plain(name, 128, dtype, DEVICE)
+
+    def test_the_experts_matmuls_give_those_of_each_token_in_fp64(self):
+        for dtype in DTYPES:
+            has_kernel = DEVICE.type == "cpu" or has_grouped_matmul(DEVICE, dtype)
+            for kind, routing in product([Loop, GroupedMatmul][: 1 + has_kernel], ROUTINGS):
+                with self.subTest(kind.__name__, routing=routing, dtype=str(dtype)):
+                    assert_like_each_token(kind, routing, dtype, DEVICE)
 
     def test_quantised_matmuls_give_those_of_the_expanded_weight(self):
         noise = torch.randn(303, 256, generator=torch.Generator().manual_seed(0)).to(DEVICE)

@@ -22,6 +22,7 @@ from snakelm.train.trainer import Trainer
 
 # How far the losses may be from those of a CPU in fp32.
 BOUNDS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1e-2}
+EXPERTS = {"family": "llama", "hidden_size": 64, "experts": 4, "shared_experts": 1}
 
 
 @contextmanager
@@ -62,10 +63,10 @@ def never_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def graphs_compiled(family, attention, layers, steps):
+def graphs_compiled(model, attention, layers, steps):
     graphs = []
     torch.compiler.reset()
-    model = {"family": family, "layers": layers, "hidden_size": 64, "seq_length": 32}
+    model = model | {"layers": layers, "hidden_size": 64, "seq_length": 32}
     with (
         torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph),
         torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
@@ -127,6 +128,18 @@ class Runs(Case):
                     )
                     np.testing.assert_allclose(curve(out), expected, rtol=bound)
 
+    def test_experts_follow_the_losses_of_a_cpu_in_each_precision(self):
+        def losses(name, **train):
+            train = {"device": KIND, "steps": 6, "initial_loss_scale": 256} | train
+            self.tiny.train(self.folder / name, model=EXPERTS, train=train)
+            return curve(self.folder / name)
+
+        expected = losses("cpu", device="cpu")
+        for precision, bound in BOUNDS.items():
+            with self.subTest(precision):
+                found = losses(precision, precision=precision)
+                np.testing.assert_allclose(found, expected, rtol=bound)
+
     def test_a_resumed_run_with_dropout_is_the_unbroken_one(self):
         """An accelerator's sums have no fixed order, so this is not to the last bit."""
         for family, attention in product(FAMILIES, ("auto", "plain")):
@@ -160,9 +173,10 @@ class Runs(Case):
 
     def test_neither_more_layers_nor_more_steps_compile_anything_again(self):
         """PyTorch would go back to eager code after eight times, without failing."""
-        for family, attention in product(FAMILIES, ("auto", "plain")):
-            with self.subTest(family=family, attention=attention):
-                count = partial(graphs_compiled, family, attention)
+        models = [{"family": family} for family in FAMILIES]
+        for model, attention in [*product(models, ("auto", "plain")), (EXPERTS, "auto")]:
+            with self.subTest(**model, attention=attention):
+                count = partial(graphs_compiled, model, attention)
                 assert 0 < count(layers=2, steps=1) == count(layers=5, steps=3)
 
     def test_the_planner_has_the_allocators_peak_within_a_tenth(self):

@@ -17,11 +17,16 @@ from snakelm.kernels.memory import short_lived
 ALIGNMENT = 16  # bytes, of a row in the grouped kernel
 
 
+def on_host(sizes: Tensor) -> Tensor:
+    """The only place within a training step where the host waits for the device."""
+    return sizes.cpu()
+
+
 class Loop:
-    """A matmul for each group. The host waits for `sizes`, unless they are its own."""
+    """A matmul for each group."""
 
     def __init__(self, sizes: Tensor) -> None:
-        ends = itertools.accumulate(sizes.tolist(), initial=0)
+        ends = itertools.accumulate(on_host(sizes).tolist(), initial=0)
         self._groups = [slice(*each) for each in itertools.pairwise(ends)]
 
     def multiply(self, rows: Tensor, matrices: Sequence[Tensor], transposed: bool) -> Tensor:

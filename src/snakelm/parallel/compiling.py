@@ -15,7 +15,6 @@ from snakelm.core.errors import UserError
 from snakelm.core.ranks import host_name
 from snakelm.hardware.device import card_of
 from snakelm.kernels.attention import takes_groups
-from snakelm.kernels.private import uncompiled
 from snakelm.models.experts import MixtureOfExperts
 from snakelm.models.layers import Dropout, Stage
 from snakelm.parallel.mesh import Mesh
@@ -70,7 +69,7 @@ def compile_stage(stage: Stage, is_split: bool) -> None:
     torch.compiler.assume_constant_result(takes_groups)
     for module in stage.modules():
         if isinstance(module, MixtureOfExperts):
-            module.forward = uncompiled(module.forward)  # type: ignore[method-assign]
+            module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
     for block in stage.blocks.values():
         block.forward = _compiled_forward(block, is_split)
     if stage.is_last:

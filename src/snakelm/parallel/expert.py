@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from snakelm.kernels import grouped
 from snakelm.kernels.permutation import Permutation
 from snakelm.models.experts import Experts
 from snakelm.models.layers import Stage
@@ -40,7 +41,7 @@ def _through_ranks(
     outgoing = sizes.view(group.size(), -1)  # [ranks, the experts of each]
     incoming = AllToAll.even(group, clock)(outgoing)
     with clock.span("communication"):
-        known = torch.stack([outgoing, incoming]).cpu()
+        known = grouped.on_host(torch.stack([outgoing, incoming]))
     exchange = AllToAll(group, clock, *known.sum(2).tolist())
     arrived, sizes = exchange(rows), (incoming if wants_sizes_on_device else known[1]).sum(0)
     if len(sizes) == 1:
