@@ -197,7 +197,7 @@ def test_absent_and_null_keys_mean_what_they_do_to_transformers(tmp_path, values
         ("qwen2", {"layer_types": ["sliding_attention"]}, "layer_types"),
         ("qwen3", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ("mixtral", {}, "model_type"),
+        ("qwen2_moe", {}, "model_type"),
     ],
 )
 def test_what_we_do_not_implement_is_refused_by_name(tmp_path, kind, values, message):

@@ -5,12 +5,13 @@ Readers and writers share these descriptions. They import no torch.
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from snakelm.core.errors import UserError
 from snakelm.models import Box, Weight
+from snakelm.models.sharding import share_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,6 +49,19 @@ class Array:
         """From its first element to its last."""
         last = sum((size - 1) * step for size, step in zip(self.shape, self.steps, strict=True))
         return (last + 1) * ITEM_BYTES[self.dtype] if all(self.shape) else 0
+
+    def at(self, index: int) -> "Array":
+        """As `tensor[index]`."""
+        return self._from(index, self.shape[1:], self.steps[1:])
+
+    def chunk(self, count: int) -> list["Array"]:
+        """As `tensor.chunk(count)`, but always so many."""
+        shares = (share_of(range(self.shape[0]), count, number) for number in range(count))
+        return [self._from(rows.start, (len(rows), *self.shape[1:]), self.steps) for rows in shares]
+
+    def _from(self, row: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Array":
+        skipped = row * self.steps[0] * ITEM_BYTES[self.dtype]
+        return replace(self, shape=shape, strides=strides, offset=self.offset + skipped)
 
 
 class Segments(NamedTuple):

@@ -79,7 +79,7 @@ class Generation(BaseModel):
     """All is kept as it came, so that an export has it too."""
 
     keys: dict[str, Any]  # of generation_config.json, or else of config.json
-    config_keys: dict[str, Any] = {}  # config.json's token ids, which may differ from those
+    config_keys: dict[str, Any] = {}  # of config.json, as its token ids, which may differ
     model_type: str | None = None  # config.json's, since several types may hold one model
     own_tokenizer: bool = False  # whether the model came with one that says all about its prompts
     origin: Path = Field(default=Path(), exclude=True)

@@ -7,13 +7,15 @@ from typing import Annotated
 
 from pydantic import Field
 
+MOST_LAYERS = 1 << 10
+MOST_EXPERTS = 1 << 10  # in a layer
 MOST_HIDDEN = 1 << 18
 MOST_SAMPLES = 1 << 44  # in a whole run
 MOST_RANKS = 1 << 20
 
-Layers = Annotated[int, Field(gt=0, le=1 << 10)]
+Layers = Annotated[int, Field(gt=0, le=MOST_LAYERS)]
 Heads = Annotated[int, Field(gt=0, le=1 << 12)]
-Experts = Annotated[int, Field(ge=0, le=1 << 10)]  # in a layer
+Experts = Annotated[int, Field(ge=0, le=MOST_EXPERTS)]
 Hidden = Annotated[int, Field(gt=0, le=MOST_HIDDEN)]
 Width = Annotated[int, Field(gt=0, le=1 << 22)]
 Tokens = Annotated[int, Field(gt=0, le=1 << 24)]  # in a sequence or a vocabulary

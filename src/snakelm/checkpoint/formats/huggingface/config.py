@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from snakelm.checkpoint.companions import Companions
+from snakelm.checkpoint.formats.huggingface.experts import WITH_EXPERTS
 from snakelm.checkpoint.formats.huggingface.family import ABSENT, Family
 from snakelm.checkpoint.formats.huggingface.gpt2 import GPT2
 from snakelm.checkpoint.formats.huggingface.llama import LLAMAS
@@ -16,13 +17,17 @@ from snakelm.config.section import validate
 from snakelm.core.errors import UserError
 from snakelm.tokenizers.tokenizer import has_foreign_tokenizer
 
-FAMILIES: dict[str, Family[Any]] = {each.model_type: each for each in (GPT2, *LLAMAS, T5)}
+FAMILIES: dict[str, Family[Any]] = {
+    each.model_type: each for each in (GPT2, *LLAMAS, *WITH_EXPERTS, T5)
+}
 CONFIG = "config.json"
 SAFETENSORS = "model.safetensors"
 _GENERATION_CONFIG = "generation_config.json"
 _KEPT_KEYS = (
     *(f"{role}_token_id" for role in ("bos", "eos", "pad", "sep", "decoder_start")),
     "task_specific_params",
+    "router_aux_loss_coef",  # of transformers' own balancing loss, which the next key turns on
+    "output_router_logits",
 )
 ADAPTER_CONFIG = "adapter_config.json"
 # What transformers makes of these in any family. We implement none of it.
@@ -48,10 +53,12 @@ def read_config(folder: Path) -> ModelConfig:
                 f"{path}: {key} is {json.dumps(value)}, and snakelm implements only models "
                 "without that key. Use another model."
             )
-        if value not in list(implemented):
+        is_in_words = isinstance(implemented, str)
+        if is_in_words or value not in list(implemented):
+            only = implemented if is_in_words else " or ".join(map(json.dumps, implemented))
             raise UserError(
-                f"{path}: {key} is {json.dumps(value)}, and snakelm implements only "
-                f"{' or '.join(map(json.dumps, implemented))}. Use another model."
+                f"{path}: {key} is {json.dumps(value)}, and snakelm implements only {only}. "
+                "Use another model."
             )
 
     require("model_type", theirs.get("model_type"), FAMILIES)
@@ -76,7 +83,7 @@ def read_config(folder: Path) -> ModelConfig:
 
 def type_for(config: ModelConfig, generation: Generation | None = None) -> Family[Any] | None:
     """The type that the model came as, or else the first that can hold it."""
-    able = [f for f in FAMILIES.values() if f.family == config.family and f.can_hold(config)]
+    able = [f for f in FAMILIES.values() if f.is_for(config) and f.can_hold(config)]
     came_as = [f for f in able if generation and f.model_type == generation.model_type]
     return next(iter(came_as or [f for f in able if f.loads_everywhere(config)] or able), None)
 

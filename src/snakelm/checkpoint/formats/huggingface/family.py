@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from snakelm.checkpoint.parts import Array
 from snakelm.config import ModelConfig
 from snakelm.tokenizers.tokenizer import AnyTokenizer
 
@@ -16,7 +17,8 @@ _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 HEAD = "lm_head.weight"
 ABSENT = object()  # the value of a key that a file leaves out, where null means something else
 
-# (key, value, the values that we implement). It raises a UserError that names the file.
+# (key, value, the values that we implement). It raises a UserError that names the file. Words in
+# the place of those values describe them, where the caller has found that this is not one.
 Require = Callable[[str, Any, Collection[Any]], None]
 
 
@@ -29,7 +31,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Module:
-    name: str  # `{}` stands for the layer
+    name: str  # `{}` stands for the layer, and a second for the expert
     transposed: bool = False  # its matrix is stored [in, out]
     segments: tuple[int, ...] = ()  # that it holds of a fused weight, if not all
 
@@ -49,11 +51,18 @@ class Family(Generic[Config]):
     buffers: tuple[str, ...]  # endings of the names of tensors that are not weights
     aliases: dict[str, str] = field(default_factory=dict)  # their `attribute_map`
     unset: tuple[str, ...] = ()  # keys that we implement only where they are absent, null or false
-    options: tuple[str, ...] = ()  # our keys that decide which of a family's types `can_hold` it
+
+    def is_for(self, config: Config) -> bool:
+        """Whether it is among the types to ask. All that `can_hold` a model name it alike."""
+        return config.family == self.family
 
     def can_hold(self, config: Config) -> bool:
-        """Whether it has keys for all that this model of its family computes."""
+        """Whether it has keys for all that this model computes."""
         return True
+
+    def options_of(self, config: Config) -> str:
+        """The keys of a model that no type can hold, which are the reason."""
+        return ""
 
     def loads_everywhere(self, config: Config) -> bool:
         """If not, it is chosen only for a model that came as this type."""
@@ -66,6 +75,10 @@ class Family(Generic[Config]):
         """As in transformers, an alias wins over the key that it stands for."""
         aliased = {key: theirs[alias] for alias, key in self.aliases.items() if alias in theirs}
         return theirs | aliased
+
+    def as_released(self, name: str, array: Array) -> dict[str, Array]:
+        """A stored tensor as those that `tensors_of` names, if a file may have another form."""
+        return {name: array}
 
     def place_of(self, weight: str) -> tuple[str, bool]:
         """Their name, less the prefix, for one of our weights, and whether it is transposed."""

@@ -15,21 +15,29 @@ from snakelm.tokenizers.tokenizer import AnyTokenizer
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
-_FUSED = {"qkv": ("q_proj", "k_proj", "v_proj"), "up": ("up_proj", "gate_proj")}
 _SWITCHES = ("qkv_bias", "out_bias", "mlp_bias", "qk_norm")
 
 
 @dataclass(frozen=True)
-class _Llama(Family[LlamaConfig]):
+class Llama(Family[LlamaConfig]):
     always: dict[str, bool] = field(default_factory=dict)  # switches for which it has no key
+    fused: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the module of each segment
+    default_theta: float = 10000.0
+
+    def is_for(self, config: LlamaConfig) -> bool:
+        return super().is_for(config) and not config.experts
 
     def can_hold(self, config: LlamaConfig) -> bool:
-        return self._has_its_switches(config) and not config.sliding_window
+        return self.has_its_switches(config) and not config.sliding_window
+
+    def options_of(self, config: LlamaConfig) -> str:
+        options = (*_SWITCHES, "sliding_window", "full_attention_layers")
+        return " with ".join(key for key in options if getattr(config, key))
 
     def loads_everywhere(self, config: LlamaConfig) -> bool:
         return self.model_type != "llama" or config.hidden_size % config.heads == 0  # version 5
 
-    def _has_its_switches(self, config: LlamaConfig) -> bool:
+    def has_its_switches(self, config: LlamaConfig) -> bool:
         """Two that share one of their keys must agree."""
         written = {setting.key: getattr(config, name) for name, setting in self.settings.items()}
         read = {name: written[setting.key] for name, setting in self.settings.items()} | self.always
@@ -42,7 +50,7 @@ class _Llama(Family[LlamaConfig]):
         name, _ = self.place_of(weight)
         start, _, kind = name.rpartition(".")
         start, _, last = start.rpartition(".")
-        apart = enumerate(_FUSED.get(last, ()))
+        apart = enumerate(self.fused.get(last, ()))
         return [Module(f"{start}.{own}.{kind}", segments=(n,)) for n, own in apart] or [
             Module(name)
         ]
@@ -50,7 +58,14 @@ class _Llama(Family[LlamaConfig]):
     def read_settings(self, theirs: dict[str, Any], require: Require) -> dict[str, Any]:
         require("is_causal", theirs.get("is_causal", True), [True])
         context = theirs.get("max_position_embeddings", self.settings["seq_length"].default)
-        return self.always | _read_rope(theirs, context, require)
+        return self.always | _read_rope(theirs, context, self.default_theta, require)
+
+    def window_on_all_layers(
+        self, window: Any, theirs: dict[str, Any], require: Require
+    ) -> dict[str, Any]:
+        for kind in self.layer_types(theirs):
+            require("an entry of layer_types", kind, [_SLIDING if window else _FULL])
+        return {"sliding_window": window}
 
     def write_settings(self, config: LlamaConfig) -> dict[str, Any]:
         """Version 4 reads only the first two keys, and version 5 writes only the last."""
@@ -65,23 +80,20 @@ class _Llama(Family[LlamaConfig]):
         return theta | {"rope_scaling": scaling, "rope_parameters": parameters}
 
 
-class _Mistral(_Llama):
+class _Mistral(Llama):
     def can_hold(self, config: LlamaConfig) -> bool:
-        return self._has_its_switches(config) and not config.full_attention_layers
+        return self.has_its_switches(config) and not config.full_attention_layers
 
     def read_window(self, theirs: dict[str, Any], require: Require) -> dict[str, Any]:
-        window = theirs.get("sliding_window", 4096)
-        for kind in self.layer_types(theirs):
-            require("an entry of layer_types", kind, [_SLIDING if window else _FULL])
-        return {"sliding_window": window}
+        return self.window_on_all_layers(theirs.get("sliding_window", 4096), theirs, require)
 
     def write_settings(self, config: LlamaConfig) -> dict[str, Any]:
         return super().write_settings(config) | {"sliding_window": config.sliding_window}
 
 
-class _Qwen(_Llama):
+class _Qwen(Llama):
     def can_hold(self, config: LlamaConfig) -> bool:
-        return self._has_its_switches(config)
+        return self.has_its_switches(config)
 
     def read_window(self, theirs: dict[str, Any], require: Require) -> dict[str, Any]:
         window = theirs.get("sliding_window", 4096) if theirs.get("use_sliding_window") else None
@@ -113,14 +125,16 @@ class _Qwen(_Llama):
             )
 
 
-def _read_rope(theirs: dict[str, Any], context: Any, require: Require) -> dict[str, Any]:
+def _read_rope(
+    theirs: dict[str, Any], context: Any, theta: float, require: Require
+) -> dict[str, Any]:
     """Where a file has both spellings, `rope_scaling` wins, as in transformers 5."""
     name = "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
     rope: Any = theirs.get(name) or {}
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         require(name, rope, [None])
     outside = {key: theirs[key] for key in ("rope_theta", "partial_rotary_factor") if key in theirs}
-    rope = {"rope_theta": 10000.0} | outside | rope
+    rope = {"rope_theta": theta} | outside | rope
     if isinstance(newer := theirs.get("rope_parameters"), dict) and "rope_theta" in newer:
         # Someone who adds `rope_scaling` to version 5's file loses its base without a word.
         require(f"beside {name}, rope_theta", rope["rope_theta"], [newer["rope_theta"]])
@@ -149,7 +163,7 @@ def _their_key(key: str) -> str:
     return _ORIGINAL if key == "original_positions" else key
 
 
-def _settings(*biases: str, **defaults: int) -> dict[str, Setting]:
+def settings_of(*biases: str, **defaults: float) -> dict[str, Setting]:
     """`biases` are the switches that the type has a key for. `defaults` take Llama's place."""
     settings = {
         "layers": Setting("num_hidden_layers", 32),
@@ -171,7 +185,7 @@ def _settings(*biases: str, **defaults: int) -> dict[str, Setting]:
     return settings | {name: Setting(keys[name], False) for name in biases}
 
 
-_SHARED: dict[str, Any] = {
+SHARED: dict[str, Any] = {
     "family": "llama",
     "prefix": "model.",
     "fixed": {},
@@ -191,21 +205,21 @@ _SHARED: dict[str, Any] = {
     "copies": {HEAD: "embed_tokens.weight"},
     "buffers": ("rotary_emb.inv_freq",),
     "unset": ("is_encoder_decoder", "rope_interleaved"),
-    "options": (*_SWITCHES, "sliding_window", "full_attention_layers"),
+    "fused": {"qkv": ("q_proj", "k_proj", "v_proj"), "up": ("up_proj", "gate_proj")},
 }
 _MISTRAL = {"kv_heads": 8, "ffn_size": 14336, "seq_length": 131072}
 _QWEN = {"kv_heads": 32, "ffn_size": 22016, "seq_length": 32768, "vocab_size": 151936}
 
 # A model that was trained here is exported as the first that can hold it.
 LLAMAS = (
-    _Llama("llama", "LlamaForCausalLM", _settings("qkv_bias", "out_bias", "mlp_bias"), **_SHARED),
-    _Mistral("mistral", "MistralForCausalLM", _settings(**_MISTRAL), **_SHARED),
-    _Qwen("qwen2", "Qwen2ForCausalLM", _settings(**_QWEN), always={"qkv_bias": True}, **_SHARED),
+    Llama("llama", "LlamaForCausalLM", settings_of("qkv_bias", "out_bias", "mlp_bias"), **SHARED),
+    _Mistral("mistral", "MistralForCausalLM", settings_of(**_MISTRAL), **SHARED),
+    _Qwen("qwen2", "Qwen2ForCausalLM", settings_of(**_QWEN), always={"qkv_bias": True}, **SHARED),
     _Qwen(
         "qwen3",
         "Qwen3ForCausalLM",
-        _settings("qkv_bias", "out_bias", **_QWEN, head_dim=128),
+        settings_of("qkv_bias", "out_bias", **_QWEN, head_dim=128),
         always={"qk_norm": True},
-        **_SHARED,
+        **SHARED,
     ),
 )

@@ -90,12 +90,13 @@ def _named_arrays(folder: Path, family: Family) -> dict[str, Array]:
             name = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
             if name.endswith(family.buffers):
                 continue
-            name = name.removeprefix(family.prefix)
-            if name in keys:
-                raise UserError(
-                    f"{folder}: {keys[name]} and {key} name the same weight. Save one model alone."
-                )
-            arrays[name], keys[name] = array, key
+            for own, view in family.as_released(name.removeprefix(family.prefix), array).items():
+                if own in keys:
+                    raise UserError(
+                        f"{folder}: {keys[own]} and {key} name the same weight. Save one model "
+                        "alone."
+                    )
+                arrays[own], keys[own] = view, key
     return arrays
 
 
@@ -112,11 +113,11 @@ class HuggingFaceWriter(Writer):
 
     @classmethod
     def why_not(cls, config: ModelConfig) -> str | None:
-        types = [name for name, each in FAMILIES.items() if each.family == config.family]
+        types = [name for name, each in FAMILIES.items() if each.is_for(config)]
         if not types or type_for(config):
             return super().why_not(config)
-        options = [key for key in FAMILIES[types[0]].options if getattr(config, key)]
-        return f"none of Hugging Face's types {', '.join(types)} has {' with '.join(options)}"
+        options = FAMILIES[types[0]].options_of(config)
+        return f"none of Hugging Face's types {', '.join(types)} has {options}"
 
     def _type(self, companions: Companions) -> Family[Any]:
         family = type_for(self.config, companions.generation)
@@ -124,7 +125,7 @@ class HuggingFaceWriter(Writer):
         return family
 
     def files(self) -> Sequence[Container]:
-        family = self._type(Companions())  # those of one family name their weights alike
+        family = self._type(Companions())  # all that can hold it name its weights alike
         parts = [
             self.export.plain_part(place, key if key == HEAD else family.prefix + key)
             for key, place in _places(self.architecture, family).items()

@@ -155,6 +155,8 @@ class Llama(Family):
         }
 
     def lacks(self, config: LlamaConfig) -> str | None:
+        if config.experts:
+            return "experts"
         if config.out_bias != config.mlp_bias or config.out_bias > config.qkv_bias:
             return "out_bias or mlp_bias, unless with each other and qkv_bias"
         if (scaling := config.rope_scaling) and scaling.factor == 1 != scaling.amplitude:
