@@ -63,11 +63,12 @@ test-cluster-containers: setup .venv-apptainer/installed
 # The oldest stack that a worker may have: Python 3.10 and PyTorch 2.10. It needs micromamba.
 test-oldest: .venv-oldest/installed
 	$(TEST_ENV) PYTHONPATH=src .venv-oldest/bin/python -m pytest tests/train/test_layouts.py \
-		-k '$(OLDEST_TESTS)'
+		tests/train/test_expert_and_context_layouts.py -k '$(OLDEST_TESTS)'
 	$(TEST_ENV) PYTHONPATH=src .venv-oldest/bin/python -m pytest -m 'not soak' \
 		tests/accelerator/test_layouts_on_a_device.py
 
 OLDEST_TESTS := (data2-tensor2-pipeline2 or data3-tensor2) and recompute or 3d or 2x2 or interleaved_run or fewer or on_pairs
+OLDEST_TESTS += or data2-expert2-context2-zero3 or data2-expert2-zero1-pipeline2
 
 .venv-oldest/installed: envs/worker.yaml
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-oldest --file envs/worker.yaml
@@ -79,7 +80,7 @@ SNAKELM_FUZZ_ROUNDS ?= 2000
 FUZZ_TESTS = $(shell grep -rl --include='test_*.py' SNAKELM_FUZZ_ROUNDS tests)
 
 soak: setup .venv-cuda/installed .venv-llama/installed
-	$(PYTEST) -k 'soak or test_layout_trains_as_one_process'
+	$(PYTEST) -k 'soak or trains_as_one_process'
 	SNAKELM_FUZZ_ROUNDS=$(SNAKELM_FUZZ_ROUNDS) $(PYTEST) $(FUZZ_TESTS)
 
 # Speed beside the peers. It needs a quiet machine: see docs/reference/performance.md.

@@ -48,7 +48,7 @@ IN_SOAK = [
 
 
 def name(values):
-    return "-".join(f"{key}={value}" for key, value in values.items() if key != "kv_heads")
+    return "-".join(f"{key}{value}" for key, value in values.items() if key != "kv_heads")
 
 
 def verified(tiny, layout, model, recipe, **sections):
