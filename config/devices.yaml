@@ -171,6 +171,7 @@ H100: &h100
   source: *vendors
   confidence: high
   planning:
+    grouped_matmul: true
     link: {<<: *link, gb_per_second: 450}
     network: &fast_network
       gb_per_second: 400
@@ -181,7 +182,7 @@ H100-PCIe:
   names: [H100 80GB PCIe]
   tflops: {fp32: 51, tf32: 378, fp16: 756, bf16: 756}
   bandwidth_gb_per_second: 2000
-  planning: &pcie5 {link: {<<: *link, gb_per_second: 63}}
+  planning: &pcie5 {grouped_matmul: true, link: {<<: *link, gb_per_second: 63}}
 H100-NVL:
   <<: *h100
   names: []
@@ -197,7 +198,7 @@ H800:
   names: [H800 SXM]
   source: *verl
   confidence: medium
-  planning: {link: *reduced_link, network: *fast_network}
+  planning: &reduced_hopper {grouped_matmul: true, link: *reduced_link, network: *fast_network}
 H20:
   precision: bf16
   tflops: {fp32: 44, tf32: 74, fp16: 148, bf16: 148}
@@ -207,7 +208,7 @@ H20:
     pytorch/torchtitan, torchtitan/tools/utils.py, and zangshuxian.com/new/674733024499207168, both
     from press reports
   confidence: medium
-  planning: {link: *reduced_link, network: *fast_network}
+  planning: *reduced_hopper
 H200: {<<: *h100, names: [H200 SXM], memory_gb: 141, bandwidth_gb_per_second: 4800}
 
 MI250X:

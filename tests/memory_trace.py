@@ -1,12 +1,12 @@
 """One rank of the real training code on fake tensors, which have sizes and no values."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.pipelining import PipelineStage, schedules
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -21,6 +21,7 @@ from snakelm.kernels.mask import AttentionMask
 from snakelm.kernels.native import library
 from snakelm.models.layers import Stage
 from snakelm.models.weights import InitialWeights
+from snakelm.parallel.context import own_tokens
 from snakelm.parallel.mesh import Mesh
 from snakelm.parallel.model import ShardedModel
 from snakelm.parallel.runners import MicroBatch
@@ -36,6 +37,17 @@ def reach_without_values(mask, rows, keys):
     return min(rows.stop, keys) if mask.causal and mask.context is None else keys
 
 
+def even_routing(run):
+    """Only the experts' numbers of rows are read in a step: by expert, or by rank."""
+    tokens = run.micro_batch_size * run.model.seq_length // run.parallel.context
+
+    def tolist(sizes):
+        rows = tokens * run.model.experts_per_token
+        return np.full(sizes.shape, rows // sizes.shape[-1]).tolist()
+
+    return patch.object(FakeTensor, "tolist", tolist) if run.model.routed_experts else nullcontext()
+
+
 class Transfer:
     """A real process group's handle keeps its tensors alive, and the fake one's does not."""
 
@@ -48,7 +60,7 @@ class Transfer:
 
 @contextmanager
 def fake_mesh(layout, pipeline_rank):
-    rank, store = pipeline_rank * layout.data * layout.tensor, FakeStore()
+    rank, store = pipeline_rank * layout.ranks // layout.pipeline, FakeStore()
     dist.init_process_group("fake", rank=rank, world_size=layout.ranks, store=store)
     try:
         # No other rank is there to name its host, or to agree that the stages' shapes are known.
@@ -62,7 +74,7 @@ def fake_mesh(layout, pipeline_rank):
         dist.destroy_process_group()
 
 
-def trace_training(run, architecture, precision, attention, pipeline_rank=0):
+def trace_training(run, architecture, precision, attention, pipeline_rank=0, grouped_matmul=False):
     """The peak bytes in tensors during a step."""
     fake = FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -72,11 +84,14 @@ def trace_training(run, architecture, precision, attention, pipeline_rank=0):
 
     with fake_mesh(run.parallel, pipeline_rank) as mesh:
         with patch.object(Stage, "to_empty", to_fake):
-            model = ShardedModel(architecture, run, mesh, DTYPES[precision], attention)
+            model = ShardedModel(
+                architecture, run, mesh, DTYPES[precision], attention, grouped_matmul=grouped_matmul
+            )
         examples = random_examples(architecture, range(run.micro_batch_size))
+        examples = own_tokens(examples, 0, run.parallel.context)
         examples = {key: torch.from_numpy(values) for key, values in examples.items()}
         if run.train.document_masks:
-            examples["starts"] = torch.zeros_like(examples["tokens"])
+            examples["starts"] = torch.zeros(run.micro_batch_size, run.model.seq_length).long()
         # The kernels in C fill tensors that they are given, and a fake one has no memory.
         with fake, patch.object(library, "call", lambda *_: None), following_storages() as storages:
             optimizer = make_optimizer(model, run.train, precision)
@@ -86,7 +101,7 @@ def trace_training(run, architecture, precision, attention, pipeline_rank=0):
             for seed in range(run.micro_batches):
                 parts = {key: values.clone() for key, values in examples.items()}
                 batches.append(MicroBatch(parts.pop("tokens"), parts.pop("labels"), seed, parts))
-            with patch.object(AttentionMask, "reach", reach_without_values):
+            with patch.object(AttentionMask, "reach", reach_without_values), even_routing(run):
                 model.backward(batches, 1.0)
             optimizer.update(1e-3, 1.0, 0)
     return storages.peak

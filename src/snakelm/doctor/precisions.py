@@ -18,6 +18,7 @@ from snakelm.hardware.diagnosis import Finding, RankResult, failure, first_line,
 from snakelm.kernels import AttentionFeatures
 from snakelm.kernels.attention import ATTENTION, AttentionKind, fused_attention
 from snakelm.kernels.attention_probe import trial_masks
+from snakelm.kernels.grouped import has_grouped_matmul
 from snakelm.models import training_attention
 from snakelm.parallel.compiling import can_gain_by_compiling
 from snakelm.parallel.kernel_choice import KernelChoice, choose_kernels
@@ -37,6 +38,7 @@ class Trials:
     chosen: KernelChoice  # what the run would use
     gemm_flops: dict[Precision, float] = field(default_factory=dict)
     attention: dict[Precision, list[str]] = field(default_factory=dict)
+    grouped_matmul: dict[Precision, bool] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -66,6 +68,7 @@ def _try_precision(
     matmul = partial(F.linear, *operands.to(device))
     seconds = min(seconds_per_call(matmul, device, _WINDOW_SECONDS) for _ in range(_WINDOWS))
     trials.gemm_flops[precision] = 2 * size**3 / seconds
+    trials.grouped_matmul[precision] = has_grouped_matmul(device, best.dtype)
 
     trials.attention[precision] = []
     for kind in ATTENTION:

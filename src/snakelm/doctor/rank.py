@@ -104,6 +104,7 @@ class _Checks:
             device=facts,
             gemm_flops=trials.gemm_flops,
             attention=trials.attention,
+            grouped_matmul=trials.grouped_matmul,
             kernels=kernels,
         )
         diagnosis.ranks = peers.gather(RankResult, own)

@@ -85,6 +85,7 @@ class RankResult(BaseModel):
     device: Device
     gemm_flops: dict[Precision, float]  # of the precisions that gave right answers
     attention: dict[Precision, list[str]]  # the kinds that did
+    grouped_matmul: dict[Precision, bool] = {}  # whether experts need no loop
     kernels: KernelRates | None = None  # in the precision that training takes, for `snakelm plan`
 
 

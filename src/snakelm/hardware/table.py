@@ -53,6 +53,8 @@ class Planning(Section):
     """Whether the device has flash attention."""
     masked_attention: bool = True
     """Whether it has a fused kernel that takes a mask, too."""
+    grouped_matmul: bool = False
+    """Whether PyTorch has a grouped matmul for it in bf16, so that experts need no loop."""
     memory: Rate | None = None
     """The memory's bandwidth, for a device without `bandwidth_gb_per_second`."""
     link: Rate | None = None

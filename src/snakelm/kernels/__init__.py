@@ -7,6 +7,7 @@ IGNORED_LABEL = -100  # a position without a loss
 QUERY_TILE = 256  # of the attention that needs no fused kernel
 CPU_LOSS_CHUNK, LOSS_CHUNK = 1024, 4096  # tokens whose logits exist at a time
 NEWTON_SCHULZ_STEPS = 5
+GROUPED_ALIGNMENT = 16  # bytes, of a row in the grouped matmul
 
 BITS = {"int8": 8, "int4": 4}
 OUTPUT_BITS = 8  # of a quantised model's output layer, which loses most from fewer

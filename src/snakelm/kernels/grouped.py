@@ -14,8 +14,6 @@ from torch import Tensor
 from snakelm.kernels.matmul import Recompute, matmul
 from snakelm.kernels.memory import short_lived
 
-ALIGNMENT = 16  # bytes, of a row in the grouped kernel
-
 
 def on_host(sizes: Tensor) -> Tensor:
     """The only place within a training step where the host waits for the device."""

@@ -1,7 +1,7 @@
 """What a part states its memory and its time in: the operations and kernels that all parts use."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from snakelm.kernels import CPU_LOSS_CHUNK, LOSS_CHUNK, QUERY_TILE
 
@@ -17,12 +17,13 @@ class Operation(NamedTuple):
     forward: int = 0
     backward: int = 0
     weights: int = 0  # how many get their gradient here
+    of_experts: bool = False  # whether it is among those of the routed experts
 
 
 class AttentionCall(NamedTuple):
     """What the cost of an attention kernel depends on."""
 
-    heads: int  # of the whole model
+    heads: int  # of all tensor-parallel ranks together
     head_size: int
     queries: int
     keys: int
@@ -31,7 +32,7 @@ class AttentionCall(NamedTuple):
     biased: bool
     dropout: float
     fp32_scores: bool
-    kv_heads: int  # of all ranks together
+    kv_heads: int  # the same
     window: int | None  # if it hides anything
 
 
@@ -47,6 +48,10 @@ class Footprint:
     attention: "AttentionKind"
     on_cpu: bool
     documents: bool = False  # whether there are masks between them
+    context: int = 1
+    expert: int = 1
+    grouped_matmul: bool = False  # for the experts, in place of a loop
+    expert_load: float = 1.0  # the tokens that this rank's experts get, over the mean of all ranks
 
     @property
     def gathers_sequence(self) -> bool:
@@ -116,6 +121,8 @@ class Timer(Protocol):
 
     samples: int
     tensor: int
+    context: int
+    expert: int
     itemsize: int
     on_cpu: bool  # which has the kernels in C
 
@@ -128,6 +135,15 @@ class Timer(Protocol):
         """Elements that each pass reads and writes."""
 
     def matmul(self, m: int, k: int, n: int) -> None: ...
+
+    def fp32_matmul(self, m: int, k: int, n: int) -> None:
+        """Whatever the working precision."""
+
+    def grouped_matmul(self, m: int, k: int, n: int, groups: int) -> None:
+        """Each of so many equal groups of the `m` rows meets a weight of its own."""
+
+    def share_group_sizes(self) -> None:
+        """Before the grouped matmuls. The host may have to wait for them, and other ranks too."""
 
     def rms_norm(self, elements: float) -> None:
         """In one kernel."""
@@ -146,6 +162,9 @@ class Timer(Protocol):
 
     def gather(self, elements: float) -> None:
         """So many in all, from the tensor-parallel ranks."""
+
+    def all_to_all(self, axis: Literal["expert", "context"], elements: float) -> None:
+        """So many on each rank, which keeps its own share of them."""
 
     def recompute_to_here(self) -> None:
         """Activation checkpointing stops at the last tensor that the backward pass needs."""

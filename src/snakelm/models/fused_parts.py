@@ -41,11 +41,14 @@ class SwiGLUSpec(MLPSpec):
 
     def time(self, timer: Timer, length: int) -> None:
         up, down = self.projections.values()
-        units = timer.samples * length * down.inputs / timer.tensor
         up.time(timer, length)
+        self.time_gating(timer, timer.samples * length)
+        timer.recompute_to_here()
+        down.time(timer, length)
+
+    def time_gating(self, timer: Timer, rows: int) -> None:
+        units = rows * self.projections["down"].inputs / timer.tensor
         if timer.on_cpu:
             timer.move(3 * units, (3 + 5) * units, kernels=1.5)
         else:  # each kernel passes over both halves, to read or to write one
             timer.move(7 * units, (7 + 17) * units, kernels=4)
-        timer.recompute_to_here()
-        down.time(timer, length)

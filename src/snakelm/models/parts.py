@@ -19,7 +19,7 @@ from snakelm.models.sharding import Fused, Weight, Weights, under
 
 
 class Part(ABC):
-    """A `length` is the number of tokens of one sample that pass through it."""
+    """A `length` is the number of tokens of one sample that pass through it, on one rank."""
 
     @abstractmethod
     def weights(self) -> Weights:
@@ -171,9 +171,11 @@ class AttentionSpec(Part):
         """The projections before the kernel, each with the tokens that it reads."""
         return [(self.projections["qkv"], length)]
 
-    def call(self, length: int, tensor: int) -> AttentionCall:
+    def call(self, length: int, tensor: int, context: int = 1) -> AttentionCall:
+        """Context-parallel ranks each give the kernel all the tokens, and some of the heads."""
+        heads, length = self.config.heads // context, length * context
         return AttentionCall(
-            self.config.heads,
+            heads,
             self.config.head_size,
             length,
             self.keys(length),
@@ -182,7 +184,7 @@ class AttentionSpec(Part):
             biased=self.relative_bias,
             dropout=self.config.dropout_at("attention"),
             fp32_scores=self.fp32_scores or self.upcast,
-            kv_heads=self.config.heads // self.local_group_size(tensor),
+            kv_heads=heads // self.local_group_size(tensor * context),
             window=self.window_within(length),
         )
 
@@ -219,12 +221,17 @@ class AttentionSpec(Part):
         if self.rotary_base is not None:  # PyTorch's passes through fp32
             steps = 0 if sizes.on_cpu else 2 * queries * 4 // sizes.itemsize
             operations.append(Operation(0, whole + 2 * projected + steps, 2 * projected))
-        call, inputs = self.call(length, sizes.tensor), whole + projected
-        if sizes.attention != "fused":
-            kernel = sizes.tiled_attention(call, inputs)
-            return [*operations, kernel, *out.memory(sizes, length)]
-        kernel = sizes.fused_attention(call, inputs)
-        return [*operations, kernel, *out.memory(sizes, length, keeps_input=False)]
+        call, inputs = self.call(length, sizes.tensor, sizes.context), whole + projected
+        back = []
+        if sizes.context > 1:  # each way, a dense copy is sent and another arrives
+            copied = sizes.split(length, self.kv_width(sizes.tensor * sizes.context))
+            sent, inputs = queries + 2 * copied, inputs + 2 * copied * (copied > keys)
+            operations.append(Operation(0, inputs + 2 * sent, 2 * sent))
+            back, inputs = [Operation(0, inputs + 2 * queries, 3 * queries)], inputs + sent
+        is_fused = sizes.attention == "fused"
+        kernel = (sizes.fused_attention if is_fused else sizes.tiled_attention)(call, inputs)
+        keeps_input = sizes.context > 1 or not is_fused
+        return [*operations, kernel, *back, *out.memory(sizes, length, keeps_input)]
 
     def shared_bytes(self, sizes: Footprint, length: int) -> int:
         """Of what is made once, for this part in all the layers of a stack."""
@@ -235,11 +242,9 @@ class AttentionSpec(Part):
         return 2 * sizes.split(tokens, self.kv_width(sizes.tensor))
 
     def time(self, timer: Timer, length: int) -> None:
-        call, size = (
-            self.call(length, timer.tensor),
-            timer.samples * self.config.head_size / timer.tensor,
-        )
-        queries, keys = size * call.heads * length, size * call.kv_heads * call.keys
+        call = self.call(length, timer.tensor, timer.context)
+        queries = timer.samples * length * self.width / timer.tensor
+        keys = timer.samples * self.keys(length) * self.kv_width(timer.tensor) / timer.tensor
         for linear, tokens in self.inputs(length):
             linear.time(timer, tokens)
         if self.gathers_heads(timer.tensor):
@@ -254,7 +259,14 @@ class AttentionSpec(Part):
         elif self.rotary_base is not None:  # on queries and keys, in fp32
             rotated = (queries + keys) * 4 / timer.itemsize
             timer.move(9 * rotated + 2 * keys, 12 * rotated, kernels=14)
+        if timer.context > 1:
+            sent = queries * (1 + 2 * call.kv_heads / call.heads)
+            timer.move(2 * sent, 2 * sent, kernels=6)
+            timer.all_to_all("context", sent)
         timer.attention(call)
+        if timer.context > 1:
+            timer.all_to_all("context", queries)
+            timer.move(4 * queries, 4 * queries, kernels=3)
         # Heads are joined, and the three gradients are laid out as their weight is.
         timer.move(2 * queries, 4 * (queries + 2 * keys), kernels=2)
         self.projections["out"].time(timer, length)

@@ -7,9 +7,10 @@ import torch
 from snakelm.config import Precision, RunConfig
 from snakelm.hardware.device import DTYPES, card_of
 from snakelm.hardware.precision import training_precision
+from snakelm.kernels import GROUPED_ALIGNMENT
 from snakelm.kernels.attention import AttentionKind
 from snakelm.kernels.attention_probe import probe_attention
-from snakelm.kernels.grouped import ALIGNMENT, has_grouped_matmul
+from snakelm.kernels.grouped import has_grouped_matmul
 from snakelm.models import experts_of, may_overflow_fp16, training_attention
 
 
@@ -34,5 +35,5 @@ def choose_kernels(run: RunConfig, device: torch.device) -> KernelChoice:
         attention = probe_attention(device, DTYPES[precision], features, length)
     dtype, tensor = DTYPES[precision], run.parallel.tensor
     widths = {w for e in experts_of(run.model) for w in (run.model.hidden_size, e.units // tensor)}
-    is_aligned = bool(widths) and all(w * dtype.itemsize % ALIGNMENT == 0 for w in widths)
+    is_aligned = bool(widths) and all(w * dtype.itemsize % GROUPED_ALIGNMENT == 0 for w in widths)
     return KernelChoice(precision, attention, is_aligned and has_grouped_matmul(device, dtype))

@@ -79,6 +79,12 @@ class Machine:
             return all("fused" in kinds for kinds in tried)
         return self.spec.planning.fused_attention if self.spec else True
 
+    def has_grouped_matmul(self, precision: Precision) -> bool:
+        ranks = self.diagnosis.ranks if self.diagnosis else []
+        if tried := [r.grouped_matmul[precision] for r in ranks if precision in r.grouped_matmul]:
+            return all(tried)
+        return bool(self.spec and self.spec.planning.grouped_matmul and precision == "bf16")
+
     @cached_property
     def _card(self) -> Card:
         """TF32 is what tells of Ampere, in the table or among the measurements."""

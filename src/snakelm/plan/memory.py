@@ -61,9 +61,13 @@ def training_memory(
     precision: Precision,
     attention: "AttentionKind",
     device_type: str,
+    grouped_matmul: bool = False,
+    expert_load: float = 1.0,
 ) -> Memory:
-    """Of the place in the pipeline that needs most."""
-    ranks = training_memory_by_rank(run, architecture, precision, attention, device_type)
+    """Of the place in the pipeline that needs most. `Footprint` explains the last two."""
+    ranks = training_memory_by_rank(
+        run, architecture, precision, attention, device_type, grouped_matmul, expert_load
+    )
     return max(ranks, key=lambda memory: memory.total_bytes)
 
 
@@ -73,6 +77,8 @@ def training_memory_by_rank(
     precision: Precision,
     attention: "AttentionKind",
     device_type: str,
+    grouped_matmul: bool = False,
+    expert_load: float = 1.0,
 ) -> list[Memory]:
     """Of each place in the pipeline."""
     layout, on_cpu = run.parallel, device_type == "cpu"
@@ -85,6 +91,10 @@ def training_memory_by_rank(
         attention,
         on_cpu,
         training_attention(run).documents,
+        layout.context,
+        layout.expert,
+        grouped_matmul,
+        expert_load,
     )
     axes = sum(ranks > 1 for ranks in layout.axes.values())
     steps = (_step(run, architecture, precision, sizes, rank) for rank in range(layout.pipeline))
@@ -94,22 +104,21 @@ def training_memory_by_rank(
 def saving_bytes(run: RunConfig, architecture: Architecture) -> int:
     """The most that a rank copies to its host to save a checkpoint: weights and moments."""
     layout = run.parallel
-    shards = layout.shards("optimizer_state")  # the first replica saves it all
-    held = holdings(architecture, layout.stages, layout.tensor, shards)
+    held = holdings(architecture, layout)  # the first replica saves it all
     ranks = (held[rank :: layout.pipeline] for rank in range(layout.pipeline))
-    return max(sum(8 * h.count + 4 * h.adam_count(run) for h in own) for own in ranks) // shards
+    return max(sum(8 * h.updated + 4 * h.by_adam(run) for h in own) for own in ranks)
 
 
 def _step(
     run: RunConfig, architecture: Architecture, precision: Precision, sizes: Footprint, rank: int
 ) -> Ledger:
     layout, count, ledger = run.parallel, run.micro_batches, Ledger()
-    shards = layout.shards("optimizer_state")
-    held = holdings(architecture, layout.stages, layout.tensor, shards)[rank :: layout.pipeline]
-    master = 4 * sum(holding.count for holding in held) // shards
+    held = holdings(architecture, layout)[rank :: layout.pipeline]
+    master = 4 * sum(holding.updated for holding in held)
+    tokens = architecture.tokens_per_sample // layout.context
     ledger.add("master_weights", master)
-    ledger.add("optimizer", master + 4 * sum(each.adam_count(run) for each in held) // shards)
-    ledger.add("buffers", 16 * count * sizes.samples * architecture.tokens_per_sample)  # the ids
+    ledger.add("optimizer", master + 4 * sum(each.by_adam(run) for each in held))
+    ledger.add("buffers", 16 * count * sizes.samples * tokens)  # the ids
     stages = [StagePasses(run, architecture, holding, sizes) for holding in held]
     if layout.pipeline == 1:
         for index in range(turns := min(count, 3)):  # those between the first and last are alike
@@ -120,7 +129,7 @@ def _step(
 
     # A stage has a buffer for each micro-batch that it receives, in each direction.
     neighbours = 2 * len(stages) - (rank == 0) - (rank == layout.pipeline - 1)
-    message, turns = sizes.stream(architecture.tokens_per_sample), _turns(layout, count)
+    message, turns = sizes.stream(tokens), _turns(layout, count)
     ledger.add("buffers", neighbours * count * message)
     # PyTorch's interleaved schedule also holds all that it has sent, until the step ends.
     sent = 0 if _is_plain(layout, count) else message
@@ -141,8 +150,9 @@ def _step(
 
 def _muon_bytes(run: RunConfig, held: list[Holding], precision: Precision) -> int:
     """A rank's shards of a round, its own batch, and Newton-Schulz's work on one projection."""
-    holders, elements = run.parallel.tensor * run.parallel.shards("optimizer_state"), []
-    for batches in muon_rounds(run, held):
+    layout, elements = run.parallel, []
+    for batches, of_experts in muon_rounds(run, held):
+        holders = layout.tensor * layout.shards("optimizer_state", of_experts)
         shards, own = sum(each.elements for each in batches[:holders]) // holders, batches[0]
         gathered = 2 * own.elements if holders > 1 else 0  # as received, and put together
         work = max(2 * len(own.members) * short * (short + long) for short, long in own.sides)

@@ -2,10 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
+from snakelm.config import RunConfig
 from snakelm.hardware.diagnosis import Kernel
 from snakelm.kernels import CPU_LOSS_CHUNK, LOSS_CHUNK, QUERY_TILE
+from snakelm.models import training_attention
 from snakelm.models.costs import AttentionCall
+from snakelm.plan.network import Network
 from snakelm.plan.rates import Rates
 
 _FUSED_TILE = {True: 64, False: 128}  # of keys that a fused kernel skips together, by `is_cpu`
@@ -13,6 +17,8 @@ _MATMUL_TILE = 32  # an accelerator rounds each side of a matmul up to this
 _KERNEL_SECONDS = 4e-6  # the least that a kernel keeps an accelerator busy
 _CALLS_PER_OPERATION = 3  # with the views and the Python around it
 _CALLS_PER_EXCHANGE = 40  # through DTensor, which only parts of a sequence take
+_CALLS_PER_ALL_TO_ALL = 12
+_WAIT_SECONDS = 2e-5  # for a few numbers to reach the host, and its next kernel the device
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Pass:
     def __init__(self, rates: Rates, direction: int) -> None:
         self.rates, self._direction = rates, direction
         self._device = self._calls = self._communication = 0.0
+        self._before = Cost()  # up to the host's last wait
 
     def busy(self, seconds: float, kernels: float = 1) -> None:
         self._device += seconds + (0 if self.rates.is_cpu else kernels * _KERNEL_SECONDS)
@@ -56,6 +63,12 @@ class Pass:
         """Work of the host's alone."""
         self._calls += calls
 
+    def wait_for_device(self) -> None:
+        """The host loses its lead, so a slow host after this is not made up for by slow kernels."""
+        if not self.rates.is_cpu:
+            self._before = self.cost + Cost(_WAIT_SECONDS)
+            self._device = self._calls = self._communication = 0.0
+
     def add(self, cost: Cost, times: float = 1) -> None:
         self._device += times * cost.compute
         self._communication += times * cost.communication
@@ -68,26 +81,24 @@ class Pass:
         host = self.seconds_for("call", self._calls)
         if self.rates.is_cpu:
             return Cost(self._device + host, self._communication)
-        return Cost(max(self._device, host - self._communication), self._communication)
+        busy = max(self._device, host - self._communication)
+        return self._before + Cost(busy, self._communication)
 
 
 class Operations:
-    """The `Timer` that parts are given. It adds up both passes, for `samples` samples."""
+    """The `Timer` that parts are given. It adds up both passes over one of a run's micro-batches.
 
-    def __init__(
-        self,
-        hidden_size: int,
-        rates: Rates,
-        samples: int,
-        tensor: int,
-        is_fused: bool,
-        sequence: bool,
-        documents: bool,  # whether there are masks between them. None is taken to be short
-    ) -> None:
-        self.on_cpu, self.documents = rates.is_cpu, documents
-        self.hidden_size, self.rates = hidden_size, rates
-        self.samples, self.tensor, self.is_fused = samples, tensor, is_fused
-        self.sequence, self.itemsize = sequence and tensor > 1, rates.item_bytes
+    With masks between documents, none is taken to be short.
+    """
+
+    def __init__(self, run: RunConfig, rates: Rates, is_fused: bool, is_grouped: bool) -> None:
+        layout, self.rates, self.network = run.parallel, rates, Network(rates, run.parallel)
+        self.on_cpu, self.itemsize = rates.is_cpu, rates.item_bytes
+        self.hidden_size, self.samples = run.model.hidden_size, run.micro_batch_size
+        self.tensor, self.context, self.expert = layout.tensor, layout.context, layout.expert
+        self.sequence = layout.sequence and layout.tensor > 1
+        self.is_fused, self.is_grouped = is_fused, is_grouped
+        self.documents = training_attention(run).documents
         self.forward, self.backward = Pass(rates, 0), Pass(rates, 1)
         self.recomputed = Cost()  # what activation checkpointing repeats of the forward pass
 
@@ -103,9 +114,27 @@ class Operations:
         self.backward.move(backward * self.itemsize, kernels)
 
     def matmul(self, m: int, k: int, n: int, count: int = 1) -> None:
-        seconds, rate = self._matmul_seconds(m, k, n, count), self.rates.kernels["product"]
-        self.forward.busy(seconds)
-        self.backward.busy(seconds * rate.backward / rate.forward, 2)
+        self._multiply(self._matmul_seconds(m, k, n, count))
+
+    def fp32_matmul(self, m: int, k: int, n: int) -> None:
+        if self.itemsize == 4:
+            return self.matmul(m, k, n)
+        self.move(3 * m * k, 6 * m * k, kernels=2)  # the casts
+        self._multiply(self._matmul_seconds(m, k, n, rates=self.rates.in_precision("fp32")))
+
+    def grouped_matmul(self, m: int, k: int, n: int, groups: int) -> None:
+        seconds = self._matmul_seconds(m / groups, k, n, groups)
+        self._multiply(seconds, 1 if self.is_grouped else groups)
+        if self.is_grouped:  # the weights are stacked in each pass, and their gradients masked
+            self.move(2 * groups * k * n, 4 * groups * k * n, kernels=2)
+        for each in (self.forward, self.backward):
+            each.call(groups * _CALLS_PER_OPERATION)
+
+    def share_group_sizes(self) -> None:
+        if self.expert > 1:
+            self.forward.exchange(self.network.all_to_all(["expert"], 0), _CALLS_PER_ALL_TO_ALL)
+        if self.expert > 1 or not self.is_grouped:
+            self.forward.wait_for_device()
 
     def rms_norm(self, elements: float) -> None:
         if self.on_cpu:  # the doctor times PyTorch's, which there takes several steps
@@ -174,12 +203,25 @@ class Operations:
         self.backward.exchange(link.reduce_scatter(size, self.tensor))
         self.move(2 * elements, 4 * elements, kernels=2)  # the parts lie along the last axis
 
+    def all_to_all(self, axis: Literal["expert", "context"], elements: float) -> None:
+        seconds = self.network.all_to_all([axis], elements * self.itemsize)
+        for each in (self.forward, self.backward):
+            each.exchange(seconds, _CALLS_PER_ALL_TO_ALL)
+
     def recompute_to_here(self) -> None:
         self.recomputed = self.forward.cost
 
-    def _matmul_seconds(self, m: float, k: float, n: float, count: float = 1) -> float:
-        rates = self.rates
-        traffic = count * self.itemsize * (m * k + k * n + m * n) * rates.kernels["stream"].forward
+    def _multiply(self, seconds: float, kernels: int = 1) -> None:
+        rate = self.rates.kernels["product"]
+        self.forward.busy(seconds, kernels)
+        self.backward.busy(seconds * rate.backward / rate.forward, 2 * kernels)
+
+    def _matmul_seconds(
+        self, m: float, k: float, n: float, count: float = 1, rates: Rates | None = None
+    ) -> float:
+        rates = rates or self.rates
+        size = count * rates.item_bytes * (m * k + k * n + m * n)
+        traffic = size * rates.kernels["stream"].forward
         if not rates.is_cpu:
             m, k, n = (_MATMUL_TILE * math.ceil(side / _MATMUL_TILE) for side in (m, k, n))
         arithmetic = 2 * count * m * k * n * rates.kernels["product"].forward

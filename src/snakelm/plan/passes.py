@@ -1,12 +1,12 @@
 """What one stage allocates and frees in a micro-batch's passes, as autograd and FSDP2 do it."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from snakelm.config import RunConfig
 from snakelm.models import Architecture
 from snakelm.models.costs import Footprint, Operation
-from snakelm.models.spec import StackSpec
-from snakelm.plan.holdings import Group, Holding
+from snakelm.plan.holdings import Group, HeldStack, Holding
 from snakelm.plan.ledger import Ledger
 
 
@@ -18,18 +18,19 @@ class StagePasses:
     ) -> None:
         layout, self._recompute = run.parallel, run.train.recompute
         self._holding, spec = holding, architecture.spec
-        self._itemsize, self._shards = sizes.itemsize, layout.shards("optimizer_state")
+        self._itemsize = sizes.itemsize
         self._has_fsdp = layout.shards("tokens") > 1 or sizes.itemsize < 4
         self._regathers = self._has_fsdp and layout.divides("weights")
         self._reduces_each_time = self._has_fsdp and layout.divides("gradients")
         self._is_first, self._is_last = holding.layers.start == 0, holding.is_last
-        tokens, output = architecture.tokens_per_sample, spec.lengths[-1]
+        tokens = architecture.tokens_per_sample // layout.context
+        output = spec.lengths[-1] // layout.context
         self._embedding = spec.embedding.memory(sizes, tokens) if self._is_first else []
         self._head = spec.head.memory(sizes, output) if self._is_last else []
         self._loss = spec.head.loss_memory(sizes, output)
         self._is_tied, self._lookups = spec.head.table.tied, len(spec.lengths)
         self._stream, self._output = sizes.stream(tokens), sizes.stream(output)
-        self._stacks = [_Stack(*each, sizes, self._recompute) for each in holding.stacks]
+        self._stacks = [_Stack(each, sizes, self._recompute) for each in holding.stacks]
         # What FSDP2 has last handed to a collective, and holds until the next.
         self._gathered = self._reduced = 0
 
@@ -105,7 +106,8 @@ class StagePasses:
             for stack in self._stacks:
                 for times in (1, len(stack.layers) - 1):
                     layer = Ledger()
-                    self._reduce(layer, stack.group, 4, first=True)
+                    for group in filter(None, (stack.group, stack.experts)):
+                        self._reduce(layer, group, 4, first=True)
                     ledger.replay(layer, times)
             self._release_reduced(ledger)
         return ledger
@@ -114,11 +116,16 @@ class StagePasses:
         ledger = Ledger()
         if gathers:
             self._gather(ledger, stack.group)
-        if self._recompute:
-            ledger.add("activations", stack.stream)
-            ledger.borrow("temporaries", max(each.forward for each in stack.operations))
-        else:
-            _forward(ledger, stack.operations)
+        ledger.add("activations", stack.stream * self._recompute)
+        for inner, operations in stack.runs:
+            if inner and gathers:
+                self._gather(ledger, inner)
+            if self._recompute:
+                ledger.borrow("temporaries", max(each.forward for each in operations))
+            else:
+                _forward(ledger, operations)
+            if inner and self._regathers:
+                ledger.free("working_weights", inner.count * self._itemsize)
         if self._regathers:
             ledger.free("working_weights", stack.group.count * self._itemsize)
         return ledger
@@ -126,22 +133,38 @@ class StagePasses:
     def _layer_backward(
         self, stack: "_Stack", then: Group | None, first: bool, last: bool, is_new: bool
     ) -> Ledger:
-        ledger, size = Ledger(), stack.group.count * self._itemsize
+        ledger = Ledger()
         if self._regathers:
-            ledger.add("working_weights", size)
-            self._prefetch(ledger, then)
+            ledger.add("working_weights", stack.group.count * self._itemsize)
+            self._prefetch(ledger, stack.experts or then)
         if self._recompute:
             ledger.free("activations", stack.stream)
-            _forward(ledger, stack.operations)
-        self._backward(ledger, stack.operations, stack.stream, is_new)
-        if is_new:  # those of the norms and biases
-            ledger.add(
-                "gradients", size - self._itemsize * sum(o.weights for o in stack.operations)
-            )
-        ledger.add("temporaries", stack.stream)
-        self._settle(ledger, stack.group, first, last)
-        ledger.free("temporaries", stack.stream)
+            for inner, operations in stack.runs:
+                if inner and self._regathers:
+                    ledger.add("working_weights", inner.count * self._itemsize)
+                    self._prefetch(ledger, None)
+                _forward(ledger, operations)
+        small = stack.group.count  # the weights of the norms and biases
+        for inner, operations in reversed(stack.runs):
+            if inner and self._regathers:
+                ledger.add("working_weights", inner.count * self._itemsize * (not self._recompute))
+                self._prefetch(ledger, then)
+            self._backward(ledger, operations, stack.stream, is_new)
+            if inner:
+                self._settle_beside(ledger, inner, 2 * stack.stream, first, last)
+            else:
+                small -= sum(each.weights for each in operations)
+        ledger.add("gradients", small * self._itemsize * is_new)
+        self._settle_beside(ledger, stack.group, stack.stream, first, last)
         return ledger
+
+    def _settle_beside(
+        self, ledger: Ledger, group: Group, passing: int, first: bool, last: bool
+    ) -> None:
+        """`passing` is the gradient of the group's input."""
+        ledger.add("temporaries", passing)
+        self._settle(ledger, group, first, last)
+        ledger.free("temporaries", passing)
 
     def _backward(
         self, ledger: Ledger, operations: Sequence[Operation], stream: int, is_new: bool
@@ -165,10 +188,10 @@ class StagePasses:
 
     def _collect(self, ledger: Ledger, group: Group) -> None:
         """The shards arrive in one buffer, in the working precision."""
-        if self._shards > 1:
+        if group.shards > 1:
             size = group.count * self._itemsize
             ledger.add("buffers", size)
-            ledger.borrow("buffers", size // self._shards * (self._itemsize < 4))
+            ledger.borrow("buffers", size // group.shards * (self._itemsize < 4))
             ledger.free("buffers", self._gathered)
             self._gathered = size
 
@@ -193,7 +216,7 @@ class StagePasses:
             return
         ledger.free("working_weights", group.count * self._itemsize * reshards)
         self._release_reduced(ledger)
-        self._reduced, own = 4 * group.count, 4 * group.count // self._shards
+        self._reduced, own = 4 * group.count, 4 * group.count // group.shards
         ledger.add("buffers", self._reduced)
         ledger.free("gradients", group.count * itemsize)
         ledger.add("gradients", own)
@@ -207,11 +230,15 @@ class StagePasses:
 class _Stack:
     """A stage's run of like layers."""
 
-    def __init__(self, spec: StackSpec, group: Group, sizes: Footprint, recompute: bool) -> None:
-        self.layers, self.group, self.stream = spec.layers, group, sizes.stream(spec.length)
-        self.operations = spec.layer.memory(sizes, spec.length)
+    def __init__(self, held: HeldStack, sizes: Footprint, recompute: bool) -> None:
+        spec, self.group, self.experts = held
+        length = spec.length // sizes.context
+        self.layers, self.stream = spec.layers, sizes.stream(length)
+        # A layer's operations, cut where they enter and leave a group inside the layer's own.
+        runs = groupby(spec.layer.memory(sizes, length), lambda o: o.of_experts and self.experts)
+        self.runs = [(inner or None, list(operations)) for inner, operations in runs]
         self.shared = spec.shared_memory(sizes, recompute)
-        self.ending = spec.final_norm.memory(sizes, spec.length) if spec.final_norm else []
+        self.ending = spec.final_norm.memory(sizes, length) if spec.final_norm else []
 
 
 def _forward(ledger: Ledger, operations: Sequence[Operation]) -> None:

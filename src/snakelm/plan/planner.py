@@ -11,6 +11,7 @@ from snakelm.plan.disk import disk_use
 from snakelm.plan.holdings import stage_layers
 from snakelm.plan.machine import Machine
 from snakelm.plan.memory import Memory, inference_memory, prompt_bounds, training_memory
+from snakelm.plan.routing import decoding_routing, training_routing
 from snakelm.plan.schema import DiskPlan, Footprint, InferencePlan, Plan, TrainingPlan
 from snakelm.plan.text import gib
 from snakelm.plan.training import StepModel
@@ -76,13 +77,16 @@ def plan_training(
 ) -> TrainingPlan:
     architecture, machine, layout = model.architecture, model.machine, run.parallel
     parts, kind = model.parts(run), machine.device.type
-    memory = training_memory(run, architecture, model.precision, model.attention, kind)
+    memory = training_memory(
+        run, architecture, model.precision, model.attention, kind, model.is_grouped(run)
+    )
     rate, peak = run.train.global_batch_size / parts.seconds, model.rates.peak_flops
     share_of_a_flop = rate / (layout.ranks * peak)
     steps = None if run.train.epochs else run.train.steps
     if assumptions is not None:
         overlap = [_OVERLAP] if layout.ranks > 1 and not machine.is_cpu else []
         assumptions += [*model.rates.assumptions, *overlap, memory.allowance]
+        assumptions += training_routing(run, model, memory)
     return TrainingPlan(
         layout=str(layout),
         devices=layout.ranks,
@@ -133,6 +137,7 @@ def plan_inference(
         run, architecture, precision, attention, machine.device.type, length, prompts
     )
     if assumptions is not None:
+        notes += decoding_routing(architecture, prompts * settings.beams)
         own = [each for each in (*notes, memory.allowance) if each not in assumptions]
         assumptions += [f"For generation: {each}" if run.trains else each for each in own]
     return InferencePlan(

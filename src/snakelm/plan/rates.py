@@ -48,6 +48,10 @@ class Link:
         """Gloo makes an all-reduce, and keeps a part."""
         return (self.all_reduce if self.is_gloo else self.gather)(size, ranks)
 
+    def all_to_all(self, sent: float) -> float:
+        """`sent` is what leaves each rank."""
+        return self.step_seconds + sent / self.bytes_per_second
+
     def send(self, size: float) -> float:
         return self.step_seconds + size / self.bytes_per_second
 
@@ -59,10 +63,17 @@ class Rates:
         self.machine, self.precision, self.item_bytes = machine, precision, ITEM_BYTES[precision]
         self.is_cpu, self.sharers = machine.is_cpu, sharers if machine.is_cpu else 1
         self.assumptions: list[str] = []  # grows as rates are asked for
+        self._by_precision = {precision: self}
         self._examined = machine.diagnosis.ranks if machine.diagnosis else []
         hosts = len({rank.host for rank in self._examined}) or 1
         # The doctor's ranks shared their host too.
         self._crowding = self.sharers * hosts / (len(self._examined) or 1) if self.is_cpu else 1.0
+
+    def in_precision(self, precision: Precision) -> "Rates":
+        if precision not in self._by_precision:
+            other = self._by_precision[precision] = Rates(self.machine, precision, self.sharers)
+            other.assumptions = self.assumptions  # the plan lists both
+        return self._by_precision[precision]
 
     @cached_property
     def kernels(self) -> dict[Kernel, Passes]:
