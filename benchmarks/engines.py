@@ -94,12 +94,14 @@ class Snakelm(Engine):
 class Transformers(Engine):
     title = "transformers"
 
-    def __init__(self, model: Path, scratch: Path, weights: str, job: Job) -> None:
+    def __init__(self, model: Path, scratch: Path, weights: str, job: Job, **options: str) -> None:
         import transformers
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, **options
+        )
         self._model.generation_config.eos_token_id = None
 
     def complete(self, job: Job, watch: Watch) -> Rows:

@@ -6,6 +6,7 @@ from accelerator.workloads import (
     FP32,
     Z100,
     generate,
+    generate_with_experts,
     on_every_rank,
     run_of,
     train,
@@ -118,3 +119,9 @@ def test_in_ci_each_family_meets_each_kind_of_parallelism(family):
 @pytest.mark.parametrize(("layout", "arithmetic", "settings"), DECODING, ids=name)
 def test_decoding(tiny, family, layout, arithmetic, settings):
     on_every_rank(generate, run_of(tiny, family, layout, arithmetic, inference=settings))
+
+
+@pytest.mark.parametrize(("layout", "arithmetic", "settings"), DECODING, ids=name)
+def test_decoding_with_experts(tiny, layout, arithmetic, settings):
+    run = run_of(tiny, "llama", layout, arithmetic, inference=settings)
+    on_every_rank(generate_with_experts, run.replace(model={"experts": 4, "shared_experts": 1}))

@@ -15,7 +15,7 @@ from snakelm.checkpoint import saving
 from snakelm.checkpoint.companions import Companions
 from snakelm.checkpoint.manifest import TrainingState
 from snakelm.config import InferenceConfig, ParallelConfig
-from snakelm.infer import decoding, forward
+from snakelm.infer import decoding, experts, forward
 from snakelm.infer.batch import complete_greedily
 from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import load_model
@@ -166,6 +166,28 @@ def generate(run, mesh, device):
         )
         completions = decoding.Decoder(model, settings, processors).complete(prompts)
     assert all(completion.count(3) == NEW_TOKENS for completion in completions)
+
+
+def generate_with_experts(run, mesh, device):
+    """The host reads each layer's choices, and nothing else. So no graph may be tried."""
+    passes, reads, feed = [], [], forward.feed
+
+    def on_host(chosen):
+        reads.append(chosen)
+        return torch.arange(chosen.numel()).view(chosen.shape) % (run.model.experts - 1)
+
+    def counted(model, *arguments):
+        passes.append(len(experts_in(model.stage)))
+        return feed(model, *arguments)
+
+    with (
+        patch.object(experts, "on_host", on_host),
+        patch.object(forward, "feed", counted),
+        patch.object(decoding, "FEWEST_STEPS", 1),
+        patch.object(decoding, "probe_graph", side_effect=BrokenRule("a graph is tried")),
+    ):
+        generate(run, mesh, device)
+    assert len(reads) == sum(passes) >= NEW_TOKENS
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 from dcu.stand_ins import BW1000, DEVICE, Z100, plugged_in
-from infer.tiny_model import CONFIG, GLM, LLAMA, RandomWeights, t5_config
+from infer.tiny_model import CONFIG, GLM, LLAMA, MIXTURE, RandomWeights, t5_config
 
 from snakelm.config import InferenceConfig
 from snakelm.hardware.device import DTYPES, card_of
@@ -13,11 +13,12 @@ from snakelm.hardware.precision import inference_precision
 from snakelm.infer import decoding, forward
 from snakelm.infer.gemm import race
 from snakelm.infer.gemm.race import time_shapes
-from snakelm.infer.gemm.shapes import Shape, Workload
+from snakelm.infer.gemm.shapes import Shape, Workload, gemms_of
 from snakelm.infer.graph import probe_graph
 from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
 from snakelm.kernels import paged_attention
+from snakelm.models import architecture_of
 
 PROMPTS = [[5, 80, 200, 7, 31], [17]]  # of unequal length, so that each step has a mask
 UNMASKED_LLAMA = LLAMA.model_copy(update={"sliding_window": None, "full_attention_layers": 0})
@@ -88,6 +89,15 @@ def test_a_capture_that_fails_after_the_trial_has_passed_costs_only_speed(monkey
     with plugged_in(BW1000) as runtime:
         assert generate(CONFIG, DEVICE, "fp32") == expected
     assert runtime.captures == 1
+
+
+def test_experts_are_neither_decoded_nor_raced_in_a_graph():
+    expected = generate(MIXTURE, torch.device("cpu"))
+    shapes = [gemm.shape(1) for gemm in gemms_of(architecture_of(MIXTURE), 1)[:3]]
+    with plugged_in(Z100) as runtime:
+        assert generate(MIXTURE, DEVICE, "fp32") == expected
+        assert len(list(time_shapes(shapes, DEVICE, torch.float32, 1))) == 3
+    assert runtime.captures == 0
 
 
 def test_the_race_times_few_rows_in_a_graph_and_survives_a_failed_capture():

@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -5,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 from gpu.on_device import DEVICE, Case
-from infer.tiny_model import CONFIG, GLM, LLAMA, RandomWeights, t5_config
+from infer.tiny_model import CONFIG, GLM, LLAMA, MIXTURE, RandomWeights, t5_config
 
 from benchmarks.forcing import forced_logits
 from snakelm.config import InferenceConfig
@@ -17,6 +18,7 @@ from snakelm.infer.gemm.shapes import Workload
 from snakelm.infer.loading import load_model
 from snakelm.infer.processors import LogitsProcessors
 from snakelm.kernels.linear import METHODS, available_methods
+from snakelm.kernels.native import library
 from snakelm.kernels.quantized import BITS
 
 CONFIGS = (CONFIG, GLM, t5_config(), LLAMA)
@@ -100,6 +102,25 @@ class Decoding(Case):
                 expected = logits_of(on_cpu, weights, graphed=False)
                 bound = {"fp32": 1e-4, "fp16": 0.03, "bf16": 0.2}[dtype]
                 assert (ours - expected).norm() <= bound * expected.norm()
+
+    def test_experts_give_logits_near_a_cpus_and_are_graphed_only_there(self):
+        """With all experts chosen, rounding cannot change a choice."""
+        everyone = MIXTURE.model_copy(update={"experts_per_token": MIXTURE.experts})
+        cases = [(MIXTURE, "fp32", None, 1e-4), (MIXTURE, "fp32", "int4", 1e-4)]
+        cases += [(everyone, "bf16", None, 0.2), (everyone, "fp16", "int8", 0.03)]
+        for config, dtype, quantize, bound in cases:
+            with (
+                self.subTest(dtype=dtype, quantize=quantize),
+                # As on a device. The kernels in C round the inputs of quantised matmuls.
+                patch.dict(os.environ, {library.SWITCH: "0"}),
+            ):
+                weights = RandomWeights(config)
+                model = load(weights, dtype, quantize)
+                assert decoder_of(model, weights)[0].uses_graph == (DEVICE.type == "cpu")
+                on_cpu = load(weights, "fp32", quantize, torch.device("cpu"))
+                expected = logits_of(on_cpu, weights, graphed=False)
+                error = logits_of(model, weights, graphed=True) - expected
+                assert error.norm() <= bound * expected.norm()
 
 
 def logits_of(model, weights, graphed, prompts=PROMPTS):

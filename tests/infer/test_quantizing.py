@@ -38,7 +38,7 @@ def round_weights(weights, kind):
 
 @pytest.mark.parametrize("kind", BITS)
 @pytest.mark.parametrize("native", ["1", "0"])
-@pytest.mark.parametrize("config", [CONFIG, LLAMA], ids=["tied", "untied"])
+@pytest.mark.parametrize("config", [CONFIG, LLAMA, MIXTURE], ids=["tied", "untied", "experts"])
 @torch.no_grad()
 def test_it_is_the_model_of_the_rounded_weights(config, native, kind, monkeypatch):
     monkeypatch.setenv("SNAKELM_NATIVE", native)

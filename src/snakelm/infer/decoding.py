@@ -45,6 +45,7 @@ class Decoder:
         self.uses_graph = (
             settings.graph
             and settings.max_new_tokens >= FEWEST_STEPS
+            and not model.why_eager
             and probe_graph(model.device, model.dtype, model.tensor_group)
         )
         prunes = allows_pruning(settings, processors)

@@ -47,8 +47,9 @@ class Engine:
         is_few = 0 < sum(turn.logits for turn in choosing) <= MOST_PRUNED_ROWS
         if not (is_few and all(turn.search.allows_pruning for turn in choosing)):
             pruner = None
+        of_experts = self._model.routing.bytes_read
         logits = self._runner.logits([span for turn in turns for span in turn.spans], pruner)
-        all_rejected = 0
+        of_experts, all_rejected = self._model.routing.bytes_read - of_experts, 0
         for turn, proposal in zip(choosing, self._proposals(choosing, logits), strict=True):
             if rejected := turn.search.accept(proposal):
                 scheduler.running[turn.search].take_back(rejected)
@@ -57,7 +58,7 @@ class Engine:
                 scheduler.remove(turn.search)
             if turn.search.has_failed:  # a masked NaN spreads to the earlier tokens of its chunk
                 scheduler.slots.forget()
-        weight_bytes = self._weight_bytes - (pruner.saved_bytes if pruner else 0)
+        weight_bytes = self._weight_bytes + of_experts - (pruner.saved_bytes if pruner else 0)
         return Step(turns, weight_bytes, filled * self.slot_bytes, all_rejected)
 
     def run(self, searches: Iterable[Search], pruner: PrunedLogits | None = None) -> Iterator[Step]:

@@ -23,9 +23,9 @@ class Runner:
     """A model and its KV cache. With `uses_graph`, it replays the steps that only decode."""
 
     def __init__(self, model: LoadedModel, slots: int, uses_graph: bool = False) -> None:
-        self._model, self._uses_graph = model, uses_graph
+        self._model, self._uses_graph = model, uses_graph and not model.why_eager
         self.cache = KVCache(slots, model.attention)
-        pool = memory_pool(model.device) if uses_graph else None
+        pool = memory_pool(model.device) if self._uses_graph else None
         self._graph = lru_cache(_MOST_GRAPHS)(partial(_graphed_step, model, self.cache, pool))
 
     def logits(self, spans: Sequence[Span], output_layer: Multiply | None = None) -> Tensor | None:
@@ -40,7 +40,8 @@ class Runner:
         if self._uses_graph and all(span.is_generated for span in spans):
             shape = _padded(tokens), WINDOW * math.ceil(width / WINDOW)
             step, rows = self._graph(output_layer, shape), self._rows(singles, *shape)
-            logits = _through_stage(model, partial(step, rows), shape[0])
+            with model.routing.padded_after(tokens):
+                logits = _through_stage(model, partial(step, rows), shape[0])
             return None if logits is None else logits[0, :tokens]
 
         chunks = [span for span in spans if not span.by_token]

@@ -33,6 +33,7 @@ class Generated(Record):
     gemm_methods: dict[str, str]  # what ran for each matmul
     pipeline: int = 1
     quantize: str | None = None
+    graph: bool | None = None  # whether steps were replayed from a graph, if that was recorded
     decode_bytes_per_second: float | None = None  # of weights and cache, on all ranks together
     bandwidth_share: float | None = None
     bandwidth_basis: str | None = None  # what that is a share of

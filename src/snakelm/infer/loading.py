@@ -1,7 +1,7 @@
 """One rank's share of a model, with each weight in the layout that multiplies fastest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from snakelm.config import Precision
 from snakelm.hardware import tunable
 from snakelm.hardware.device import DTYPES
 from snakelm.hardware.gemm_profile import GemmTiming
+from snakelm.infer.experts import adopt_experts, routed_modules
 from snakelm.infer.gemm.shapes import Workload, choose_method, gemms_of
 from snakelm.infer.quantizing import (
     Quantization,
@@ -25,7 +26,9 @@ from snakelm.infer.quantizing import (
 from snakelm.kernels.attention import AttentionKind
 from snakelm.kernels.attention_probe import probe_attention
 from snakelm.kernels.linear import Method, available_methods
+from snakelm.kernels.native.experts import Routing
 from snakelm.kernels.quantized import BITS, Quantized
+from snakelm.models.experts import Router
 from snakelm.models.layers import Embedding, Linear, Stage
 from snakelm.models.weights import WeightSource
 from snakelm.parallel.stages import split_layers
@@ -43,6 +46,8 @@ class LoadedModel:
     quantize: Quantization | None = None  # how the layers' weights are held
     tensor_group: dist.ProcessGroup | None = None  # the ranks that share this stage
     pipeline_group: dist.ProcessGroup | None = None  # those with the same share of each stage
+    why_eager: str | None = None  # if no graph can hold a step. The same on every stage
+    routing: Routing = field(default_factory=Routing)
 
 
 def load_model(
@@ -85,12 +90,15 @@ def load_model(
     methods: dict[str, Method[Any, Any]] = {}  # by the name of the weight
     for gemm in gemms:
         ways = available[gemm.bits]
+        if gemm.experts:  # in C, one call does all of them, which no race of one can show
+            ways = {name: way for name, way in ways.items() if way.native} or ways
         chosen[gemm.name] = choose_method(gemm, workload, timings, ways)
         methods |= {f"{path}.weight": ways[chosen[gemm.name]] for path in gemm.modules}
     tunable.replay((line for timing in timings for line in timing.tuned), device)
 
     source, plain = prepared_for(source, quantize), next(iter(available[None].values()))
     held = {name for name, _ in stage.named_parameters()}
+    prepared: dict[nn.Module, object] = {}
     for name, weight in architecture.weights.items():
         if name not in held:
             continue
@@ -98,21 +106,24 @@ def load_model(
         module, box, method = stage.get_submodule(path), weight.box(ranks, rank), methods.get(name)
         if method is None:
             # A copy, since a source may give a view of a mapped file, at any alignment.
-            values = source.read(name, box).to(DTYPES[dtype], copy=True)
+            kept_as = torch.float32 if isinstance(module, Router) else DTYPES[dtype]
+            values = source.read(name, box).to(kept_as, copy=True)
             setattr(module, attribute, nn.Parameter(values.to(device), requires_grad=False))
             continue
         assert isinstance(module, Linear | Embedding)
         if quantize is None:
             # On the host: a second copy on the device would leave holes in its memory.
             values = source.read(name, box).to(DTYPES[dtype], copy=not method.native)
-            _adopt(method, module, values, device, DTYPES[dtype])
+            prepared[module] = _adopt(method, module, values, device, DTYPES[dtype])
         elif isinstance(module, Linear):
             part = quantized_part(source, name, box, quantize, device)
-            _adopt(method, module, part, device, DTYPES[dtype])
+            prepared[module] = _adopt(method, module, part, device, DTYPES[dtype])
         else:
             table = quantized_output(source, name, box, DTYPES[dtype], device)
             _adopt(method, module, table.rows, device, DTYPES[dtype])
             _undo_standardizing(plain, module, table)
+    adopt_experts(stage, prepared, routing := Routing())
+    host_waits = architecture.spec.experts and device.type != "cpu"
     return LoadedModel(
         stage,
         config.context_length,
@@ -124,6 +135,8 @@ def load_model(
         quantize,
         tensor_group,
         pipeline_group,
+        "the host must read which experts were chosen" if host_waits else None,
+        routing,
     )
 
 
@@ -133,8 +146,8 @@ def _adopt(
     weight: Tensor | Quantized,
     device: torch.device,
     dtype: torch.dtype,
-) -> None:
-    """Make `module` hold the weight as `method` wants it, and multiply by that."""
+) -> object:
+    """Make `module` hold the weight as `method` wants it, and multiply by that. Returns that."""
     prepared, look_up = method.prepare(weight), method.look_up
     if isinstance(prepared, Tensor):
         values = prepared = prepared.to(device)
@@ -151,6 +164,7 @@ def _adopt(
         elif method.opaque:  # it needs the plain rows too
             values = weight
     module.weight = nn.Parameter(values, requires_grad=False)
+    return prepared
 
 
 def _undo_standardizing(plain: Method[Any, Any], module: Embedding, table: Standardized) -> None:
@@ -167,12 +181,15 @@ def _undo_standardizing(plain: Method[Any, Any], module: Embedding, table: Stand
 
 
 def weight_bytes_per_step(stage: Stage) -> int:
-    """Everything that a rank holds, but for an encoder and for tables that it looks rows up in."""
-    multiplied = [stage.output] if stage.is_last else []
+    """Everything that a rank holds, but for an encoder and for tables that it looks rows up in.
+
+    Experts are left out too, since `Routing` counts those that a step has chosen.
+    """
+    multiplied, routed = [stage.output] if stage.is_last else [], routed_modules(stage)
     return sum(
         tensor.nbytes
         for path, module in stage.named_modules()
-        if stage.side_of(path) != "source"
+        if stage.side_of(path) != "source" and module not in routed
         if module in multiplied or not isinstance(module, Embedding)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     )

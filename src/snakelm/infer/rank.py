@@ -60,6 +60,7 @@ def generate_on_rank(
         pipeline=settings.pipeline,
         quantize=model.quantize,
         gemm_methods=model.gemm_methods,
+        graph=decoder.uses_graph,
         decode_bytes_per_second=traffic,
         bandwidth_share=traffic / peak.bytes_per_second if traffic and peak else None,
         bandwidth_basis=peak.basis if traffic and peak else None,
@@ -100,6 +101,7 @@ def _describe(model: LoadedModel, decoder: Decoder) -> str:
     """Which of the fast paths run."""
     methods = ", ".join(f"{name} ({way})" for name, way in model.gemm_methods.items())
     steps = "replayed from a graph" if decoder.uses_graph else "eager"
+    steps += f", since {model.why_eager}" if model.why_eager else ""
     line = f"attention: {model.attention}; GEMMs: {methods}; steps: {steps}"
     return f"{line}; logits: pruned" if decoder.pruner else line
 

@@ -16,7 +16,7 @@ from snakelm.kernels.memory import short_lived
 
 
 def on_host(sizes: Tensor) -> Tensor:
-    """The only place within a training step where the host waits for the device."""
+    """The only place within a step where the host waits for the device."""
     return sizes.cpu()
 
 

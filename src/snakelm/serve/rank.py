@@ -51,11 +51,14 @@ def serve_on_rank(served: Served, profile: GemmProfile | None, new_key: bool) ->
         stack.enter_context(explain_full_memory("the KV cache and the batch", remedy))
         pruner = make_pruner(model, served.processors(False, ignores_end=True).never)
         scheduler = Scheduler(_cache_tokens(served, model, mesh), settings.batch_size, chunk)
-        uses_graph = settings.graph and probe_graph(model.device, model.dtype, model.tensor_group)
+        uses_graph = settings.graph and not model.why_eager
+        uses_graph = uses_graph and probe_graph(model.device, model.dtype, model.tensor_group)
         _warm_up(served, engine := Engine(model, scheduler, uses_graph))
         worker = Worker(served, mesh, engine, pruner)
         stack.enter_context(catch_stop_signals())
         if is_first:
+            if model.why_eager:
+                say(f"Steps run without a CUDA graph, since {model.why_eager}.", "detail")
             _announce(served, listener, scheduler, new_key)
             _serve(served, worker, listener)
         else:

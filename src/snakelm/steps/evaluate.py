@@ -216,7 +216,7 @@ def _memory_gb(run: RunConfig, has_devices: bool) -> float:
 
 def _minutes(run: RunConfig) -> float:
     tokens = run.evaluate.test_tokens * len(run.parts) / run.layout_of("evaluate").ranks
-    seconds = 2 * expected_architecture(run).parameters * tokens / _SLOWEST_FLOPS
+    seconds = 2 * expected_architecture(run).active_parameters * tokens / _SLOWEST_FLOPS
     return minutes_to_read_the_model(run) + seconds / 60 if _is_brief(run) else math.inf
 
 

@@ -43,7 +43,8 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
         device = claim_one_rank(settings.ranks, run.train.device)
         dtype = inference_precision(settings.dtype, card_of(device))
         config, gemms = model.architecture.config, _gemms(model, settings)
-        decoding = len(model.architecture.spec.stacks[-1].layers)
+        last_stack = model.architecture.spec.stacks[-1]
+        decoding = len(last_stack.layers) if config.has_encoder else config.depth
         heads, layers = config.heads, min(decoding, math.ceil(config.depth / settings.pipeline))
         problem = Problem(workload, heads, config.head_size, settings.tensor, gemms, layers)
         usual = [Workload(*sizes) for sizes in _USUAL_WORKLOADS]

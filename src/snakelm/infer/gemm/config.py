@@ -41,13 +41,13 @@ class Problem:
         layer = [each for each in self.gemms[:-1] if each.side != "target"]
         length, size = self.workload.longest_prompt, self.head_size
         count = self.workload.prompts * self.heads // self.tensor_ranks
-        prompt = [each.shape(self.workload.prompts * length) for each in layer]
+        prompt = [each.shape(each.spread(self.workload.prompts * length)[0]) for each in layer]
         out = next(n for n, each in enumerate(layer) if each.name.endswith("attention.out"))
         prompt[out:out] = [
             Shape("attention.scores", length, size, length, count=count, batched=True),
             Shape("attention.values", length, length, size, count=count, batched=True),
         ]
-        step = [each.shape(self.workload.sequences) for each in self._of_a_step]
+        step = [each.shape(each.spread(self.workload.sequences)[0]) for each in self._of_a_step]
         return [(length, shape) for shape in prompt] + [(1, shape) for shape in step]
 
     def shapes(self) -> list[Shape]:
@@ -55,10 +55,15 @@ class Problem:
 
     def weight_bytes(self, dtype: Precision) -> int:
         """That the rank reads for each token."""
-        *layer, logits = (
-            each.shape(1).weight_bytes(DTYPES[dtype].itemsize) for each in self._of_a_step
-        )
-        return self.layers * sum(layer) + logits
+        (*layer, logits), itemsize = self._of_a_step, DTYPES[dtype].itemsize
+
+        def in_the_mean_layer(gemm: Gemm) -> float:
+            held = len(gemm.modules) / len(layer[0].modules) if gemm.modules else 1
+            read = held * gemm.per_token / gemm.experts if gemm.experts else held
+            return read * gemm.shape(1).weight_bytes(itemsize)
+
+        in_layers = round(self.layers * sum(map(in_the_mean_layer, layer)))
+        return in_layers + logits.shape(1).weight_bytes(itemsize)
 
     def timings(self, profile: GemmProfile) -> list[GemmTiming]:
         """The profile's entry for each line."""

@@ -153,7 +153,7 @@ class _Race:
         if not calls:
             raise UserError(f"no method computes {part.name} rightly here. Try another dtype.")
         burst, timed = 1, dict(calls)  # a graph does not keep its weights alive, but `calls` does
-        if self._device.type == "cuda" and part.m <= _MOST_GRAPHED_ROWS:
+        if self._device.type == "cuda" and part.graphed and part.m <= _MOST_GRAPHED_ROWS:
             # Decoding replays a graph. Timed eagerly, the method with the least Python would win.
             burst = max(self._copies, _FEWEST_GRAPHED_CALLS)
             for name, each in calls.items():

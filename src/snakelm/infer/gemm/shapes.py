@@ -44,6 +44,7 @@ class Shape:
     bias: bool = False
     bits: int | None = None  # of a quantised weight
     groups: int = 1  # and its scales in a row
+    graphed: bool = True  # whether decoding on an accelerator replays it from a graph
 
     @property
     def flops(self) -> int:
@@ -61,23 +62,34 @@ class Gemm:
     name: str
     k: int
     n: int
-    modules: tuple[str, ...] = ()  # that compute it: one in each layer
+    modules: tuple[str, ...] = ()  # that compute it: one in each layer, or in each expert
     last_position_only: bool = False  # as for the logits
     bias: bool = True  # in the same call, and not after a sum over ranks
     bits: int | None = None
     groups: int = 1
     side: Side | None = None  # in a model with an encoder
+    experts: int = 0  # of a layer, if it is theirs
+    per_token: int = 0  # of those
+    graphed: bool = True
+
+    def spread(self, tokens: int) -> tuple[int, int]:
+        """(m, how often) in a layer. Of experts, the means if tokens choose evenly at random."""
+        if not self.experts:
+            return tokens, 1
+        chosen = self.experts * (1 - (1 - self.per_token / self.experts) ** tokens)
+        return round(tokens * self.per_token / chosen), round(chosen)
 
     def calls(self, workload: Workload) -> list[tuple[int, int]]:
         """(m, how often) for the prefill and for the decoding steps."""
         one_position = self.last_position_only or self.side == "target"
-        prefill = (workload.prompts * (1 if one_position else workload.longest_prompt), 1)
-        steps = (workload.sequences, workload.new_tokens - 1)
+        prefill = self.spread(workload.prompts * (1 if one_position else workload.longest_prompt))
+        rows, in_a_step = self.spread(workload.sequences)
+        steps = (rows, in_a_step * (workload.new_tokens - 1))
         return [prefill] if self.side == "source" else [prefill, steps]
 
     def shape(self, m: int) -> Shape:
-        bits, groups = self.bits, self.groups
-        return Shape(self.name, m, self.k, self.n, bias=self.bias, bits=bits, groups=groups)
+        shape = Shape(self.name, m, self.k, self.n, bias=self.bias, graphed=self.graphed)
+        return replace(shape, bits=self.bits, groups=self.groups)
 
     def quantized(self, bits: int | None, groups: int | None = None) -> "Gemm":
         """As it is in a quantised model, where the output layer has bits of its own."""
@@ -92,16 +104,19 @@ def gemms_of(architecture: Architecture, tensor_ranks: int) -> list[Gemm]:
     modules: dict[str, list[str]] = {}
     for path, module in model.named_modules():
         if isinstance(module, Linear):
-            name, side = re.sub(r"^blocks\.\d+\.", "", path), model.side_of(path)
+            name, side = re.sub(r"^blocks\.|\b\d+\.", "", path), model.side_of(path)
             modules.setdefault(f"{side}.{name}" if side else name, []).append(path)
     modules["logits"] = [path for path, module in model.named_modules() if module is model.output]
-    gemms = []
+    gemms, mixtures = [], list(architecture.spec.experts.values())
     for name, paths in modules.items():
         weight, is_output = architecture.weights[f"{paths[0]}.weight"], name == "logits"
         n, k = map(len, weight.box(tensor_ranks, 0))
         bias = f"{paths[0]}.bias" in architecture.weights and k == weight.shape[1]
         side = model.side_of(paths[0])
-        gemms.append(Gemm(name, k, n, tuple(paths), is_output, bias, side=side))
+        gemm = Gemm(name, k, n, tuple(paths), is_output, bias, side=side, graphed=not mixtures)
+        if weight.of_expert:
+            gemm = replace(gemm, experts=mixtures[0].count, per_token=mixtures[0].per_token)
+        gemms.append(gemm)
     return gemms
 
 

@@ -8,7 +8,6 @@
 enum {
     FLOAT_ROWS = 12 / VECTORS,  // of a strip, as the registers allow
     INTEGER_ROWS = 8 / VECTORS,
-    BLOCK = 192,  // rows that stay in the cache while the weight passes
     AHEAD = 384,  // bytes of each stream that are prefetched
 };
 
@@ -24,6 +23,7 @@ typedef struct {
     long top, rows, strips;
     char *inputs;  // for each strip, [units, rows, UNIT] of floats, or else of 16-bit integers
     float *steps;  // for each strip, [spans, rows]: what 1 stands for in those integers
+    const long *picked;  // the rows of `x`, unless they are all taken in turn
 } Matmul;
 
 INLINE long first_row(const Matmul *p, long strip) { return p->rows * strip / p->strips; }
@@ -52,15 +52,16 @@ static void lay_out_strips(const void *context, long first, long end) {
     const Matmul *p = context;
     long bytes = UNIT * (p->type < INT8 ? 4 : 2);
     float wide[SPAN];
-    for (long strip = first; strip < end; strip++) {
+    for (long strip = first; strip < least(end, p->strips); strip++) {
         long top = first_row(p, strip), rows = first_row(p, strip + 1) - top, stride = rows * bytes;
         for (long r = 0; r < rows; r++) {
+            long row = p->picked ? p->picked[p->top + top + r] : p->top + top + r;
             char *to = inputs_of(p, top) + r * bytes;
             float *step = p->steps + top * p->groups * p->spans + r;
             for (long g = 0; g < p->groups; g++) {
                 for (long i = 0; i < p->group; i += SPAN, step += rows) {
                     long length = least(SPAN, p->group - i), units = divide_up(length, UNIT);
-                    widen(wide, p->x->type, at2(p->x, p->top + top + r, g * p->group + i), length);
+                    widen(wide, p->x->type, at2(p->x, row, g * p->group + i), length);
                     if (p->type >= INT8) *step = round_span(to, stride, wide, length);
                     for (long u = 0; p->type < INT8 && u < units; u++)
                         memcpy(to + u * stride, wide + u * UNIT, 4 * UNIT);
@@ -223,22 +224,74 @@ static void multiply_panels(const void *context, long first, long end) {
     }
 }
 
+static Matmul matmul_of(const Array *x, const Array *weight, const Array *scales, long bits,
+                        const Array *bias, const Array *out) {
+    Matmul p = {x, weight, scales, bias, out, !scales ? weight->type : bits == 8 ? INT8 : INT4};
+    p.groups = scales ? scales->size[1] : 1, p.group = x->size[1] / p.groups;
+    p.units = divide_up(p.group, UNIT), p.spans = divide_up(p.group, SPAN);
+    return p;
+}
+
+INLINE void take_rows(Matmul *p, long rows) {
+    p->rows = rows, p->strips = divide_up(rows, p->scales ? INTEGER_ROWS : FLOAT_ROWS);
+}
+
 void multiply(const Array *x, const Array *weight, const Array *scales, long bits,
               const Array *bias, const Array *out) {
-    Matmul p = {x, weight, scales, bias, out, !scales ? weight->type : bits == 8 ? INT8 : INT4};
+    Matmul p = matmul_of(x, weight, scales, bits, bias, out);
     long rows = x->size[0], width = x->size[1], panels = weight->size[1];
     if (!rows) return;
-    p.groups = scales ? scales->size[1] : 1, p.group = width / p.groups;
-    p.units = divide_up(p.group, UNIT), p.spans = divide_up(p.group, SPAN);
     long height = divide_up(rows, divide_up(rows, BLOCK));
     p.inputs = scratch(height * p.groups * p.units * UNIT * 4);
     p.steps = scratch_floats(height * p.groups * p.spans);
     for (; p.top < rows; p.top += height) {
-        p.rows = least(height, rows - p.top);
-        p.strips = divide_up(p.rows, scales ? INTEGER_ROWS : FLOAT_ROWS);
+        take_rows(&p, least(height, rows - p.top));
         parallel_for(p.strips, grain_of(FLOAT_ROWS * width), lay_out_strips, &p);
         parallel_for(panels, grain_of(PANEL * width * p.strips / 2), multiply_panels, &p);
     }
+}
+
+// A task's items for several matmuls, one after the other.
+typedef struct {
+    Task *task;
+    const Matmul *matmuls;
+    long items;  // of each
+} Several;
+
+static void do_several(const void *context, long first, long end) {
+    const Several *p = context;
+    for (long n = first / p->items, start = n * p->items; start < end; n++, start += p->items) {
+        int kept = scratch_in_use();
+        p->task(&p->matmuls[n], first > start ? first - start : 0, least(end - start, p->items));
+        release_scratch(kept);
+    }
+}
+
+void multiply_groups(const Array *x, const long *picked, const Group *groups, long count, long bits,
+                     const Array *out) {
+    int kept = scratch_in_use();
+    Matmul *matmuls = scratch(count * sizeof *matmuls);
+    long rows = 0, strips = 0, most_strips = 0, inputs = 0, steps = 0;
+    for (long n = 0; n < count; rows += groups[n++].rows) {
+        const Array *values = &groups[n].weight->values, *scales = &groups[n].weight->scales;
+        Matmul *p = &matmuls[n];
+        *p = matmul_of(x, values, scales->data ? scales : NULL, bits, NULL, out);
+        p->top = rows, p->picked = picked, take_rows(p, groups[n].rows);
+        strips += p->strips, most_strips = p->strips > most_strips ? p->strips : most_strips;
+        inputs += p->rows * p->groups * p->units * UNIT, steps += p->rows * p->groups * p->spans;
+    }
+    float *next_inputs = scratch_floats(inputs), *next_steps = scratch_floats(steps);
+    for (Matmul *p = matmuls; p < matmuls + count; p++) {
+        p->inputs = (char *)next_inputs, next_inputs += p->rows * p->groups * p->units * UNIT;
+        p->steps = next_steps, next_steps += p->rows * p->groups * p->spans;
+    }
+    long width = x->size[1], panels = matmuls->weight->size[1], items = count * most_strips;
+    Several laying_out = {lay_out_strips, matmuls, most_strips};
+    Several multiplying = {multiply_panels, matmuls, panels};
+    parallel_for(items, grain_of(rows * width / items), do_several, &laying_out);
+    long grain = grain_of(PANEL * width * strips / count / 2);
+    parallel_for(count * panels, grain, do_several, &multiplying);
+    release_scratch(kept);
 }
 
 // Rows of a table of floats or of 8 bits. An id that it does not have gets NaNs.

@@ -25,6 +25,10 @@ class Panels:
     outputs: int
     inputs: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
 
 def pack(weight: Tensor | Quantized) -> Panels:
     if isinstance(weight, Tensor):

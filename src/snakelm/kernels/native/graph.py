@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from snakelm.kernels.native import library
 from snakelm.kernels.native.rows import REPLACEMENTS
@@ -80,6 +80,16 @@ class CpuGraph(TorchFunctionMode):
         for storage in map(Tensor.untyped_storage, _tensors(arguments)):
             if storage.data_ptr() not in self._pool.blocks:
                 self._operands[id(storage)] = storage
+
+
+def run_afresh(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function(x)`, which may read tensors: a `CpuGraph` calls it again in every replay.
+
+    Its result must be a new tensor, of a shape that follows from `x`'s.
+    """
+    if has_torch_function((x,)):
+        return handle_torch_function(run_afresh, (x,), function, x)
+    return function(x)
 
 
 class _Pool:

@@ -91,6 +91,13 @@ def call(name: str, *arguments: Argument) -> None:
     calls()
 
 
+def table_of(rows: Sequence[Sequence[Tensor | None]]) -> Tensor:
+    """For a kernel that picks from many tensors: an `Array` for each. It keeps none alive."""
+    absent = [0] * (2 + 2 * _MOST_AXES)
+    arrays = [[absent if t is None else _described(t)[1:] for t in row] for row in rows]
+    return torch.tensor(arrays, dtype=torch.int64)
+
+
 def _described(tensor: Tensor) -> list[int]:
     """As `Array` in vectors.h."""
     if tensor.dim() > _MOST_AXES:

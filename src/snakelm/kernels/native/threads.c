@@ -67,7 +67,9 @@ void *scratch(long bytes) {
     return block->memory;
 }
 
-static void release_scratch(int kept) {
+int scratch_in_use(void) { return self.used; }
+
+void release_scratch(int kept) {
     while (self.used > kept) {
         Block *block = &self.blocks[--self.used];
         if (block->bytes > MOST_KEPT_BYTES) free(block->memory), *block = (Block){0};

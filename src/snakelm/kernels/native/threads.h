@@ -23,5 +23,9 @@ long thread_count(void);
 // that asked for it returns, and then serves the next. A kernel's tasks may read the kernel's.
 void *scratch(long bytes);
 
+// For a loop that asks for more in each turn: what was asked for between these two serves again.
+int scratch_in_use(void);
+void release_scratch(int kept);
+
 INLINE float *scratch_floats(long count) { return scratch(4 * count); }
 INLINE float *scratch_zeros(long count) { return memset(scratch(4 * count), 0, 4 * count); }
