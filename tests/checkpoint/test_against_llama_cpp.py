@@ -47,6 +47,15 @@ MODELS = {
     "qwen3": llama(
         qk_norm=True, qkv_bias=True, head_dim=32, rope_scaling=YARN | {"attention_factor": 0.8}
     ),
+    "mixtral": llama(experts=5, expert_ffn_size=40, qkv_bias=True, rope_scaling=LLAMA3),
+    "qwen3_moe": llama(
+        experts=6,
+        experts_per_token=3,
+        expert_ffn_size=24,
+        qk_norm=True,
+        qkv_bias=True,
+        tied_head=True,
+    ),
 }
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -98,6 +107,11 @@ def test_gpt2_has_our_logits_but_for_a_gelu_in_16_bits(tmp_path):
 def test_fewer_bits_give_nearly_our_logits(options, most, tmp_path):
     config = llama(**BIASES, layers=1, ffn_size=80)
     assert error_of(converted(tmp_path, config, **options), config) < most
+
+
+def test_quantised_experts_give_nearly_our_logits(tmp_path):
+    config = llama(layers=1, experts=3, expert_ffn_size=32)
+    assert error_of(converted(tmp_path, config, quantize="int8"), config) < 0.1
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)

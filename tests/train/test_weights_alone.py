@@ -189,7 +189,7 @@ def test_own_keys_come_first_and_a_described_model_means_what_it_did(work, tmp_p
     ("override", "message"),
     [
         ("model.layers=3", "model.layers is 3, not 2"),
-        ("model.seq_length=200000", "model.seq_length is 200000, not 131072"),
+        ("model.max_positions=2000", "model.max_positions is 2000, not 131072"),
         ("model.family=gpt2", "is of family llama"),
         ("model.seq_lenght=8", "Did you mean seq_length"),
         ("model.heads=many", "model.heads"),

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from snakelm.config.generation import Generation
 from snakelm.core.errors import UserError
 from snakelm.tokenizers.files import json_bytes, read_object, write_contents
-from snakelm.tokenizers.tokenizer import AnyTokenizer
+from snakelm.tokenizers.tokenizer import AnyTokenizer, Tokenizer
 
 GENERATION_FILE = "generation_settings.json"  # in every format but Hugging Face's
 
@@ -26,6 +26,16 @@ class Companions:
         if tokenizer.has_end and not generation.end_ids(vocab_size):
             generation = generation.also_ending_at(tokenizer.end_id, vocab_size)
         return Companions(tokenizer, generation.model_copy(update={"own_tokenizer": False}))
+
+    def extended(self, before: int, context: int) -> "Companions":
+        """For a model whose context has grown: without the limits that stood for the old one."""
+        tokenizer, generation = self.tokenizer, self.generation
+        if isinstance(tokenizer, Tokenizer):
+            tokenizer = tokenizer.for_context(context)
+        if generation and generation.keys.get("max_length") == before:
+            keys = generation.keys | {"max_length": context}
+            generation = generation.model_copy(update={"keys": keys})
+        return Companions(tokenizer, generation)
 
     @cached_property
     def contents(self) -> dict[str, bytes]:

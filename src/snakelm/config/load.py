@@ -97,7 +97,7 @@ def dump_run(run: RunConfig) -> str:
 
 def public_values(run: RunConfig) -> dict[str, Any]:
     """The run as plain values that anyone may read."""
-    values = run.model_dump()
+    values = run.values()
     return values | {key: with_stand_ins(values[key]) for key in WITH_SOURCES}
 
 

@@ -29,6 +29,7 @@ class Role(Enum):
     """What a key means for stored weights. A field is annotated with one, or else is a SHAPE."""
 
     SHAPE = auto()  # decides what the weights compute, so a run that loads them must agree
+    POSITIONS = auto()  # as SHAPE, but a run that trains may state another, for a longer context
     CAPACITY = auto()  # the rows of a table, which some formats pad
     LENGTH = auto()  # of a sample, or of one side of it. Tuning may choose another
     TOKEN_ID = auto()  # follows from the tokenizer unless given, and some formats lack it
@@ -60,7 +61,7 @@ class ModelConfig(Section):
     default is at most their context."""
     max_positions: Annotated[Tokens | None, Role.CAPACITY] = None
     """The context: the longest sequence in generation, and the rows of GPT-2's position table.
-    Unset: `seq_length`, or the context of `weights`."""
+    Unset: `seq_length`, or the context of `weights` if that is longer."""
     vocab_size: Annotated[Tokens | None, Role.CAPACITY] = None
     """Before padding to a multiple of 128. Unset: the tokenizer's, with the family's markers."""
     dropout: Annotated[Probability, Role.TRAINING] = 0.0
@@ -127,6 +128,11 @@ class ModelConfig(Section):
     def lengths(self) -> dict[str, int]:
         """The tokens of a sample, by the key that sets each side of it."""
         return {key: getattr(self, key) for key in self.keys_of(Role.LENGTH)}
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The keys that decide what its weights compute. Models that compute the same agree."""
+        return {key: getattr(self, key) for key in self.keys_of(Role.SHAPE, Role.POSITIONS)}
 
     @property
     def own_head_size(self) -> int | None:

@@ -19,7 +19,7 @@ from snakelm.config.inference import InferenceConfig
 from snakelm.config.limits import MOST_RANKS, MOST_SAMPLES
 from snakelm.config.measure import MeasureConfig
 from snakelm.config.mistakes import Conflicts
-from snakelm.config.model import AnyModelConfig, ModelConfig
+from snakelm.config.model import AnyModelConfig, ModelConfig, Role
 from snakelm.config.parallel import ParallelConfig
 from snakelm.config.section import Section
 from snakelm.config.sweep import SweepConfig
@@ -135,9 +135,14 @@ class RunConfig(Section):
         replicas = self.parallel.shards("samples")
         return self.train.global_batch_size // (replicas * self.micro_batch_size)
 
+    def values(self) -> dict[str, Any]:
+        """With every default, but for those that, once stated, may change the weights' context."""
+        keys = {"seq_length", *self.model.keys_of(Role.POSITIONS)} if self.weights else set()
+        return self.model_dump(exclude={"model": keys - self.model.model_fields_set})
+
     def replace(self, **sections: dict[str, Any]) -> "RunConfig":
         """A checked copy with some keys changed: `run.replace(train={"steps": 20})`."""
-        values = self.model_dump()
+        values = self.values()
         if "steps" in sections.get("train", ()):
             values["train"]["epochs"] = None
         return RunConfig.model_validate(values | {k: values[k] | v for k, v in sections.items()})

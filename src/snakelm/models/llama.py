@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
 from snakelm.config import ModelConfig
 from snakelm.config.limits import Experts, Heads, Hidden, Tokens, Width
-from snakelm.config.model import gated_ffn_size, size_in
+from snakelm.config.model import Role, gated_ffn_size, size_in
 from snakelm.config.rope import RopeScaling
 from snakelm.models.architecture import Architecture
 from snakelm.models.expert_parts import ExpertsSpec
@@ -39,9 +39,9 @@ class LlamaConfig(ModelConfig):
     """Key and value heads, for grouped-query attention (GQA). Unset: `heads`."""
     head_dim: Hidden | None = None
     """The width of a head. Unset: `hidden_size` / `heads`."""
-    rope_theta: Annotated[float, Field(gt=1)] = 10000.0
+    rope_theta: Annotated[float, Field(gt=1), Role.POSITIONS] = 10000.0
     """The base of the rotary positions' (RoPE) frequencies."""
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: Annotated[RopeScaling | None, Role.POSITIONS] = None
     """For a longer context than the model was first trained with."""
     qkv_bias: bool = False
     """A bias on queries, keys and values, as in Qwen2."""
@@ -119,6 +119,14 @@ class LlamaConfig(ModelConfig):
     @property
     def expert_units(self) -> int:
         return self.expert_ffn_size or self.ffn_size
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """`ffn_size` is idle without a dense layer, so some formats do not record it."""
+        shape = super().shape | ({"expert_ffn_size": self.expert_units} if self.experts else {})
+        if self.experts and not self.dense_layers:
+            del shape["ffn_size"]
+        return shape
 
     @property
     def own_head_size(self) -> int | None:

@@ -59,7 +59,7 @@ def load_whole_run(
     seq_length = min(model.seq_length, ModelConfig.model_fields["seq_length"].default)
     tokenizer = weights if hub_name(weights) else {"weights": weights}
     run = _merged(values, model, seq_length, tokenizer, path)
-    check_describes(run.model, model, path, weights)
+    check_describes(run.model, model, path, weights, run.trains)
     return run
 
 

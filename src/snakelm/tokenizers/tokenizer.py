@@ -36,6 +36,7 @@ _MARKERS = (
     *(MODEL_FILE, OWN_PIECE_FILE, *VOCABULARY_FILES),
     *("sentencepiece.bpe.model", "tekken.json", "tiktoken.model"),
 )
+_MAX_LENGTH = "model_max_length"
 _CLEAN_UP = "clean_up_tokenization_spaces"
 _CLEAN_UP_BPE = f"{_CLEAN_UP}_for_bpe_even_though_it_will_corrupt_output"
 # Each loses its spaces, in this order.
@@ -127,6 +128,19 @@ class Tokenizer(BaseTokenizer):
         if template == self.chat_template:
             return self
         settings = self._settings | {"chat_template": template}
+        return Tokenizer(self._backend, self._end_token, self._origin, settings)
+
+    @property
+    def max_length(self) -> float | None:
+        """Where transformers cuts a text. snakelm only passes it on."""
+        found = self._settings.get(_MAX_LENGTH)
+        return found if isinstance(found, int | float) else None
+
+    def for_context(self, length: float) -> "Tokenizer":
+        """With a `max_length` of at least this, or still with none."""
+        if self.max_length is None or self.max_length >= length:
+            return self
+        settings = self._settings | {_MAX_LENGTH: length}
         return Tokenizer(self._backend, self._end_token, self._origin, settings)
 
     def named_tokens(self) -> dict[str, str]:

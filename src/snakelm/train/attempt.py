@@ -33,7 +33,7 @@ from snakelm.train.job import Job, fixed_keys, has_finished, has_other_held_out
 from snakelm.train.journal import Journal, open_journal
 from snakelm.train.schedule import decay_steps, learning_rate
 from snakelm.train.stages import plan_samples
-from snakelm.train.starting import check_tunable, find_starting_weights
+from snakelm.train.starting import check_tunable, extension_notice, find_starting_weights
 from snakelm.train.trainer import Trainer
 from snakelm.train.used_config import (
     MODEL_SECTIONS,
@@ -114,7 +114,7 @@ def restore(job: Job, mesh: Mesh, checkpoint: NativeCheckpoint | None) -> tuple[
     state = checkpoint.manifest.state if checkpoint else None
     state = state or TrainingState(data_fingerprint=job.data_fingerprint, settings={})
     trainer = Trainer(job.architecture, job.run, mesh, state)
-    trainer.model.load(checkpoint or _starting_weights(job, mesh, state))
+    trainer.model.load(checkpoint or _starting_weights(job, mesh, state, notices))
     if checkpoint:
         trainer.optimizer.load(checkpoint)
 
@@ -161,16 +161,20 @@ def _began_with(state: TrainingState) -> dict[str, str]:
     return {key: state.provenance[key] for key in STARTING_KEYS if key in state.provenance}
 
 
-def _starting_weights(job: Job, mesh: Mesh, state: TrainingState) -> WeightSource:
+def _starting_weights(
+    job: Job, mesh: Mesh, state: TrainingState, notices: list[str]
+) -> WeightSource:
     """The state notes which they are, since they may be gone or replaced when the run resumes."""
     if commit := recorded_commit(job.tokenizer):
         state.provenance["tokenizer_commit"] = commit
     if job.run.weights is None:
         return InitialWeights(job.architecture, job.run.train.seed)
     folder = job.weights or Path(job.run.weights)
-    found = find_starting_weights(folder, job.model, job.tokenizer)
+    found = find_starting_weights(folder, job.model, job.tokenizer, trains=True)
     check_tunable(found, job.model, job.tokenizer)
     stored = found.open()
+    if notice := extension_notice(job.model, stored.architecture.config):
+        notices.append(notice)
     stored.check_weights(mesh.rank, mesh.layout.ranks)
     state.source_dtype = narrow_dtype(found, stored)
     if mesh.rank == 0 and not job.timing_only:

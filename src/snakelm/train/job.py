@@ -8,6 +8,7 @@ from typing import Any
 
 from snakelm.checkpoint.manifest import MANIFEST, Manifest, TrainingState, list_checkpoints
 from snakelm.config import DataConfig, ModelConfig, RunConfig, RunFolder, TrainConfig
+from snakelm.config.model import Role
 from snakelm.config.train import SET_BY_EPOCHS
 from snakelm.core.errors import UserError
 from snakelm.core.stop import DEADLINE_VARIABLE
@@ -145,6 +146,14 @@ def check_resumable(
         fixed.append("train.global_batch_size")
     before = EARLIER_SETTINGS | state.settings
     before["model.max_positions"] = manifest.model.context_length
+    if settings.get("model.family") == manifest.model.family:  # settings leave out what is unset
+        shape = manifest.model.keys_of(Role.SHAPE, Role.POSITIONS)
+        unset, stored = (
+            {f"model.{key}": "unset" for key in shape},
+            manifest.model.model_dump(exclude_none=True),
+        )
+        before = unset | {f"model.{key}": stored[key] for key in shape if key in stored} | before
+        settings = unset | settings
     changes = [
         f"{key} is now {settings[key]}, but was {before[key]}"
         for key in fixed

@@ -1,7 +1,7 @@
 """Whether stored weights are those of the model that a run describes. Imports no torch."""
 
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from snakelm.checkpoint.companions import Companions
 from snakelm.checkpoint.detect import FoundModel, find_model
@@ -9,10 +9,11 @@ from snakelm.checkpoint.manifest import checkpoint_name
 from snakelm.config import ModelConfig, RunConfig
 from snakelm.config.generation import Generation
 from snakelm.config.model import Role
+from snakelm.config.section import Section
 from snakelm.core.errors import UserError
 from snakelm.models import architecture_of, attention_of, family_of
 from snakelm.tokenizers.chat import ChatFormat
-from snakelm.tokenizers.tokenizer import AnyTokenizer, load_tokenizer, without_template
+from snakelm.tokenizers.tokenizer import AnyTokenizer, Tokenizer, load_tokenizer, without_template
 from snakelm.train.job import Job
 
 # It shows the usual ways in which two tokenizers with one vocabulary differ.
@@ -27,27 +28,61 @@ def complete_model(run: RunConfig, tokenizer: AnyTokenizer) -> ModelConfig:
     return family_of(run.model).complete(run.model, tokenizer)
 
 
-def find_starting_weights(folder: Path, model: ModelConfig, tokenizer: Path) -> FoundModel:
+def find_starting_weights(
+    folder: Path, model: ModelConfig, tokenizer: Path, trains: bool = False
+) -> FoundModel:
     """`model` fills in what the format does not record, and must agree with the rest."""
     found = find_model(folder, model.model_dump())
     stored = found.read_config()
-    check_describes(model, stored, "the run", found.folder)
+    check_describes(model, stored, "the run", found.folder, trains)
     own = found.load_tokenizer()
     if own and _text_tokens(own, stored) != _text_tokens(load_tokenizer(tokenizer), stored):
         raise UserError(f"{found.folder} has another tokenizer than the run. {_OWN_TOKENIZER}")
     return found
 
 
-def check_describes(model: ModelConfig, stored: ModelConfig, run: object, weights: object) -> None:
-    """`run` and `weights` are what the message calls the two."""
-    context = stored.context_length
-    stored = stored.model_copy(update={"seq_length": context, "max_positions": context})
-    if keys := _differing_keys(model, stored):
-        differences = (f"model.{k} is {getattr(model, k)}, not {getattr(stored, k)}" for k in keys)
-        raise UserError(
-            f"{run} does not describe the weights in {weights}: {'; '.join(differences)}. "
-            "Correct its `model` or `tokenizer`, or leave them out."
+def check_describes(
+    model: ModelConfig, stored: ModelConfig, run: object, weights: object, trains: bool = False
+) -> None:
+    """`run` and `weights` are what the message calls the two.
+
+    A run that `trains` may extend a context, by keys that it states. A default never does.
+    """
+    differences, extending = _differences(model, stored), _extending_keys(model, stored)
+    is_rotary = attention_of(model).rotary_base is not None
+    allowed = extending & model.model_fields_set if trains and is_rotary else set()
+    if not (refused := {key: pair for key, pair in differences.items() if key not in allowed}):
+        return
+    remedy = "Correct its `model` or `tokenizer`, or leave them out."
+    if keys := [key for key in refused if key in extending]:
+        if not is_rotary:
+            remedy += " Only a model with rotary positions can get a longer context."
+        elif not trains:
+            remedy += " Only a run that trains, with `data`, can extend a context."
+        else:
+            remedy += f" With its sizes, `model` must also state {' and '.join(keys)}."
+    listed = (f"model.{key} is {ours}, not {theirs}" for key, (ours, theirs) in refused.items())
+    raise UserError(
+        f"{run} does not describe the weights in {weights}: {'; '.join(listed)}. {remedy}"
+    )
+
+
+def extension_notice(model: ModelConfig, stored: ModelConfig) -> str | None:
+    """What a run that `check_describes` has accepted changes about its weights' context."""
+    if not (differences := _differences(model, stored)):
+        return None
+    changes = [
+        f"model.{key} from {theirs} to {ours}"
+        for key, (ours, theirs) in differences.items()
+        if key in model.keys_of(Role.POSITIONS)
+    ]
+    before, after = stored.context_length, model.context_length
+    if after == before:
+        return (
+            f"Within the weights' context of {before:,}, this run changes {' and '.join(changes)}."
         )
+    how = f"and changes {' and '.join(changes)}" if changes else "with the same rotary settings"
+    return f"This run extends the weights' context from {before:,} to {after:,} tokens, {how}."
 
 
 def check_tunable(found: FoundModel, model: ModelConfig, tokenizer: Path) -> None:
@@ -84,7 +119,9 @@ def companions_of(job: Job, steps_done: int) -> Companions:
     generation = companions.generation or Generation(keys=ends, config_keys=ends)
     vocab_size = job.architecture.vocab_size
     generation = generation.also_ending_at(chat.end_id, vocab_size)
-    return replace(companions, tokenizer=chat.tokenizer, generation=generation)
+    own = companions.tokenizer  # which has the limit of a context that the run extends
+    limit = own.max_length if isinstance(own, Tokenizer) else None
+    return Companions(chat.tokenizer.for_context(limit or 0), generation)
 
 
 def _for_documents(job: Job, steps_done: int, tokenizer: AnyTokenizer) -> Companions:
@@ -93,7 +130,12 @@ def _for_documents(job: Job, steps_done: int, tokenizer: AnyTokenizer) -> Compan
     if steps_done:  # the weights that it started from may be gone
         return find_model(job.folder.checkpoints / checkpoint_name(steps_done)).load_companions()
     found = find_model(job.weights or Path(job.run.weights), job.model.model_dump())
-    came_with, vocab_size = found.load_companions(), job.architecture.vocab_size
+    companions = _tuned(found.load_companions(), tokenizer, job.architecture.vocab_size)
+    before, context = found.read_config().context_length, job.model.context_length
+    return companions.extended(before, context) if context > before else companions
+
+
+def _tuned(came_with: Companions, tokenizer: AnyTokenizer, vocab_size: int) -> Companions:
     own, generation = came_with.tokenizer, came_with.generation
     if own is None:
         return came_with.with_tokenizer(tokenizer, vocab_size)
@@ -107,20 +149,36 @@ def _for_documents(job: Job, steps_done: int, tokenizer: AnyTokenizer) -> Compan
     return Companions(own, generation.also_ending_at(tokenizer.end_id, vocab_size))
 
 
-def _differing_keys(model: ModelConfig, stored: ModelConfig) -> list[str]:
+def _differences(model: ModelConfig, stored: ModelConfig) -> dict[str, tuple[Any, Any]]:
+    """By key, the run's value and that of the weights."""
     kind = type(model) if model.family == stored.family else ModelConfig
-    keys = [key for key in kind.keys_of(Role.SHAPE) if getattr(stored, key) != getattr(model, key)]
-    if model.seq_length > stored.context_length and not attention_of(model).relative_bias:
-        keys.append("seq_length")
-    elif model.max_positions not in (None, stored.context_length):
-        keys.append("max_positions")
+    theirs, context = stored.shape, stored.context_length
+    pairs = {k: (v, theirs.get(k, v)) for k, v in model.shape.items() if k in kind.model_fields}
+    if model.seq_length > context and not attention_of(model).relative_bias:
+        pairs["seq_length"] = model.seq_length, context
+    elif model.max_positions:
+        pairs["max_positions"] = model.max_positions, context
     ids = {key: getattr(model, key) for key in kind.keys_of(Role.TOKEN_ID)}
     known = [key for key in ids if None not in (ids[key], getattr(stored, key))]
-    keys += [key for key in known if getattr(stored, key) != ids[key]]
+    pairs |= {key: (ids[key], getattr(stored, key)) for key in known}
+    differences = {key: (_as_typed(a), _as_typed(b)) for key, (a, b) in pairs.items() if a != b}
     both = map(architecture_of, (model, stored.model_copy(update=ids)))
     if len({(each.padded_vocab_size, each.marker_ids) for each in both}) > 1:
-        keys.append("vocab_size")
-    return keys
+        differences["vocab_size"] = model.vocab_size, stored.vocab_size
+    return differences
+
+
+def _extending_keys(model: ModelConfig, stored: ModelConfig) -> set[str]:
+    is_longer = model.context_length > stored.context_length
+    return {*model.keys_of(Role.POSITIONS), *(("seq_length", "max_positions") if is_longer else ())}
+
+
+def _as_typed(value: Any) -> Any:
+    """Such that it can be copied into a run file."""
+    if not isinstance(value, Section):
+        return "null" if value is None else value
+    keys = value.model_dump(exclude_defaults=True).items()
+    return "{" + ", ".join(f"{key}: {each}" for key, each in keys) + "}"
 
 
 def _text_tokens(tokenizer: AnyTokenizer, model: ModelConfig) -> dict[str, int]:

@@ -17,6 +17,7 @@ from snakelm.checkpoint.formats.megatron_style import (
     count_layers,
     glm_config,
     noted_config,
+    refuse_experts,
     their_name,
 )
 from snakelm.checkpoint.parts import ITEM_BYTES, Array, Part, Place, Segments
@@ -99,6 +100,7 @@ class FasterTransformerModel(FoundModel):
 
     def _survey(self) -> _Survey:
         sizes = {path.name: path.stat().st_size for path in self.folder.glob("model.*.bin")}
+        refuse_experts(sorted(sizes), self.folder)
         settings = self._read_settings()
         dtype = _DTYPES.get(spelling := settings.get("weight_data_type", "fp16"))
         if dtype is None:

@@ -26,6 +26,8 @@ _MODULES = {
     "mlp.down": "mlp.dense_4h_to_h",
     "final_norm": "final_layernorm",
 }
+# Megatron's, DeepSpeed's, FasterTransformer's, and SAT's further MLPs
+_OF_EXPERTS = re.compile(r"[._](experts|router|moe)\.|dense_h_to_4h_\d")
 _GLM_130B = {"hidden_size": 12288, "heads": 96, "seq_length": 2048}
 
 
@@ -55,6 +57,15 @@ def their_name(name: str) -> str:
 def count_layers(keys: Iterable[str]) -> int:
     matches = (re.search(r"\blayers\.(\d+)\.", key) for key in keys)
     return max((int(match[1]) + 1 for match in matches if match), default=0)
+
+
+def refuse_experts(keys: Iterable[str], origin: Path) -> None:
+    """Ahead of other checks, which would only say that a dense model's MLP is missing."""
+    if key := next(filter(_OF_EXPERTS.search, keys), None):
+        raise UserError(
+            f"{origin} holds a mixture of experts ({key}), which snakelm does not read in this "
+            "format. Of such models, give a Hugging Face folder of type mixtral or qwen3_moe."
+        )
 
 
 def shard_box(name: str, weight: Weight, ranks: int, rank: int, vocabulary_rows: int) -> Box:

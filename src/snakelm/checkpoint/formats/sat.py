@@ -18,6 +18,7 @@ from snakelm.checkpoint.formats.megatron_style import (
     noted_config,
     pointed_folder,
     read_pointer,
+    refuse_experts,
     shard_box,
     their_name,
 )
@@ -132,6 +133,7 @@ class SatModel(FoundModel):
 def _arrays_in(path: Path) -> dict[str, Array]:
     file = PickledFile(path)
     arrays = file.arrays(file.content.get("module"))
+    refuse_experts(arrays, path)
     return {key: array for key, array in arrays.items() if not key.endswith("rotary_emb.inv_freq")}
 
 

@@ -46,12 +46,16 @@ class GgufArchitecture(ABC, Generic[Config]):
     def lacks(self) -> str | None:
         """What llama.cpp would compute differently, by our keys."""
 
+    @property
+    def feed_forward_length(self) -> int:
+        return self.config.ffn_size
+
     def add_settings(self, file: "GGUFWriter") -> None:
         config = self.config
         file.add_context_length(config.context_length)
         file.add_block_count(config.layers)
         file.add_embedding_length(config.hidden_size)
-        file.add_feed_forward_length(config.ffn_size)
+        file.add_feed_forward_length(self.feed_forward_length)
         file.add_head_count(config.heads)
 
     def tables(self) -> dict[str, "Tensor"]:
@@ -72,11 +76,14 @@ class _GPT2(GgufArchitecture[ModelConfig]):
 
 
 class _Llama(GgufArchitecture[LlamaConfig]):
-    """`llama` has every option but a QK norm, and is also Mistral's."""
+    """`llama` has every option but a QK norm, and is also Mistral's and Mixtral's."""
 
     modules = _MODULES | {
         "attention.qkv": ("attn_q", "attn_k", "attn_v"),
         "mlp.up": ("ffn_up", "ffn_gate"),
+        "mlp.router": ("ffn_gate_inp",),
+        "mlp.experts.up": ("ffn_up_exps", "ffn_gate_exps"),
+        "mlp.experts.down": ("ffn_down_exps",),
     }
 
     def __init__(self, config: LlamaConfig) -> None:
@@ -85,8 +92,8 @@ class _Llama(GgufArchitecture[LlamaConfig]):
         self._tabulated = scaling if scaling and not _has_keys(scaling) else None
         fills_width = config.heads * config.head_size == config.hidden_size
         if config.qk_norm:
-            self.name = "qwen3"
-        elif config.qkv_bias and fills_width and not self._beyond_qwen():
+            self.name = "qwen3moe" if config.experts else "qwen3"
+        elif config.qkv_bias and fills_width and not (config.experts or self._beyond_qwen()):
             self.name = "qwen2"
         else:
             self.name, self.interleaved = "llama", ("attn_q", "attn_k")
@@ -103,7 +110,16 @@ class _Llama(GgufArchitecture[LlamaConfig]):
             return f"sliding_window ({window}, in a context of {context}) for this family"
         if self.config.qk_norm and (option := self._beyond_qwen()):
             return f"qk_norm with {option}"
-        return None
+        for key in ("shared_experts", "dense_layers"):
+            if getattr(self.config, key):
+                return f"{key} for this family"
+        return None if self.config.normalize_top_k else "normalize_top_k: false for this family"
+
+    @property
+    def feed_forward_length(self) -> int:
+        """`llama` has no other key for an expert's."""
+        config = self.config
+        return config.expert_units if config.experts and self.name == "llama" else config.ffn_size
 
     def add_settings(self, file: "GGUFWriter") -> None:
         from gguf import RopeScalingType
@@ -116,6 +132,10 @@ class _Llama(GgufArchitecture[LlamaConfig]):
         file.add_layer_norm_rms_eps(config.norm_epsilon)
         file.add_rope_dimension_count(config.head_size)
         file.add_rope_freq_base(config.rope_theta)
+        if config.experts:
+            file.add_expert_count(config.experts)
+            file.add_expert_used_count(config.experts_per_token)
+            file.add_expert_feed_forward_length(config.expert_units)
         if not (scaling := config.rope_scaling):
             return
         amplitude = scaling.amplitude

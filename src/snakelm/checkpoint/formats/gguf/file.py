@@ -21,6 +21,7 @@ from snakelm.checkpoint.parts import Array, Part, Place, Segments
 from snakelm.core.console import warn
 
 _WEIGHT = re.compile(r"(?:blocks\.(\d+)\.)?(.+)\.(\w+)")
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 _FLOATS = {GGMLType.F32: "float32", GGMLType.F16: "float16", GGMLType.BF16: "bfloat16"}
 _FLOAT_TYPES = {dtype: kind for kind, dtype in _FLOATS.items()}
 _BLOCK_TYPES = {"int8": GGMLType.Q8_0, "int4": GGMLType.Q4_0}
@@ -28,7 +29,10 @@ _BLOCK_COLUMNS = 32  # of both
 
 
 class GgufExport(Export):
-    """Each part is an array of bytes, in one of GGML's types."""
+    """Each part is an array of bytes, in one of GGML's types.
+
+    A layer's experts are stacked in one tensor, so their parts have keys as in `TENSOR/3`.
+    """
 
     def __init__(self, export: Export, theirs: GgufArchitecture) -> None:
         super().__init__(export.source, export.dtype, export.quantization)
@@ -41,16 +45,18 @@ class GgufExport(Export):
     def parts(self, vocab_size: int) -> Iterator[Part]:
         """Of the vocabulary's tables, only so many rows."""
         for name, weight in self.architecture.weights.items():
-            layer, module, kind = _WEIGHT.findall(name)[0]
+            layer, module, kind = _WEIGHT.findall(_EXPERT.sub("", name))[0]
+            expert = "".join(_EXPERT.findall(name)).replace(".", "/")
             box = (range(vocab_size), *weight.whole[1:]) if weight.real_rows else weight.whole
             tensors = self.theirs.modules[module]
             for segment, tensor in enumerate(tensors):
                 held = (segment,) if len(tensors) > 1 else ()
                 place = Place(name, box, Segments.apart(weight, *held))
                 key = f"blk.{layer}.{tensor}.{kind}" if layer else f"{tensor}.{kind}"
-                self.types[key] = self._type_of(name)
+                if key not in self.types:
+                    self.types[key] = self._type_of(name)
                 shape = gguf.quant_shape_to_byte_shape(place.stored_shape, self.types[key])
-                yield Part(place, Array(key, "uint8", shape))
+                yield Part(place, Array(key + expert, "uint8", shape))
 
     def _type_of(self, name: str) -> GGMLType:
         weight = self.architecture.weights[name]
@@ -68,7 +74,7 @@ class GgufExport(Export):
         if array.key.split(".")[-2] in self.theirs.interleaved:  # [KV head, rows, ...]
             half = self.architecture.config.head_size // 2
             block = block.unflatten(1, (-1, 2, half)).transpose(2, 3)
-        kind = self.types[array.key]
+        kind = self.types[_tensor_of(array)]
         dtype = getattr(torch, _FLOATS.get(kind, "float32"))
         dense = torch.empty(block.shape, dtype=dtype).copy_(block).flatten()
         if kind in _FLOATS:
@@ -76,16 +82,17 @@ class GgufExport(Export):
         return gguf.quantize(dense.view(-1, block.size(-1)).numpy(), kind).ravel()
 
 
+def _tensor_of(array: Array) -> str:
+    return array.key.partition("/")[0]
+
+
 class GgufFile(Container):
     def __init__(self, path: Path, export: GgufExport, vocabulary: Vocabulary) -> None:
         self._export, self._vocabulary = export, vocabulary
         super().__init__(path, list(export.parts(vocabulary.size)))
         weights = export.architecture.weights
-        unfit = [
-            part.values.key
-            for part in self.parts
-            if weights[part.place.name].quantizable and export.types[part.values.key] in _FLOATS
-        ]
+        matrices = (_tensor_of(p.values) for p in self.parts if weights[p.place.name].quantizable)
+        unfit = [key for key in matrices if export.types[key] in _FLOATS]
         if export.quantization and unfit:
             warn(
                 f"{len(unfit)} matrices, such as {unfit[0]}, are not quantised, since "
@@ -93,11 +100,20 @@ class GgufFile(Container):
             )
 
     def lay_out(self, arrays: list[Array]) -> dict[str, int]:
-        self._header = self._header_for(arrays)
-        offsets, self._end = {}, len(self._header)
+        stacks: dict[str, list[Array]] = {}
         for array in arrays:
-            offsets[array.key] = self._end
-            self._end += gguf.GGUFWriter.ggml_pad(array.bytes, gguf.GGUF_DEFAULT_ALIGNMENT)
+            stacks.setdefault(_tensor_of(array), []).append(array)
+        self._header = self._header_for(
+            [
+                first if first.key == key else Array(key, "uint8", (1 + len(others), *first.shape))
+                for key, (first, *others) in stacks.items()
+            ]
+        )
+        offsets, self._end = {}, len(self._header)
+        for stack in stacks.values():
+            for array in stack:
+                offsets[array.key], self._end = self._end, self._end + array.bytes
+            self._end = gguf.GGUFWriter.ggml_pad(self._end, gguf.GGUF_DEFAULT_ALIGNMENT)
         return offsets
 
     def write_frame(self, file: BinaryIO, crcs: Mapping[str, int]) -> None:

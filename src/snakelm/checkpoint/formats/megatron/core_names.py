@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snakelm.checkpoint.formats.megatron_style import count_layers
+from snakelm.checkpoint.formats.megatron_style import count_layers, refuse_experts
 from snakelm.checkpoint.parts import Array, Place, Segments
 from snakelm.core.errors import UserError
 from snakelm.models import Architecture, Box
@@ -59,6 +59,7 @@ class SavedWeights:
     def __init__(self, tensors: Mapping[str, Array], folder: Path) -> None:
         self.folder = folder
         own = {key: tensor for key, tensor in tensors.items() if not _NO_WEIGHT.search(key)}
+        refuse_experts(own, folder)
         # A trainer may save the model as a part of its own, such as `module.`.
         prefix = next((key.removesuffix(TOKENS) for key in own if key.endswith(TOKENS)), "")
         self.tensors = {_fused_name(key.removeprefix(prefix)): each for key, each in own.items()}

@@ -29,6 +29,7 @@ from snakelm.checkpoint.formats.megatron.folders import (
 from snakelm.checkpoint.formats.megatron_style import (
     count_layers,
     noted_config,
+    refuse_experts,
     shard_box,
     split_name,
 )
@@ -166,7 +167,9 @@ class LegacyModel(FoundModel):
 
 def _read_flags(file: PickledFile) -> dict[str, Any]:
     """Refuses a model that computes something else than our GPT-2."""
-    if any(key.startswith("decoder.") for key in _chunks_in(file)[0]):
+    arrays = _chunks_in(file)[0]
+    refuse_experts(arrays, file.path)
+    if any(key.startswith("decoder.") for key in arrays):
         raise UserError(
             f"{file.path} holds a Megatron Core model, which snakelm reads in the torch_dist "
             "format. Load it in Megatron with --ckpt-convert-format torch_dist and "

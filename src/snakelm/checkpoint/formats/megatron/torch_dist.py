@@ -141,6 +141,8 @@ class TorchDistModel(FoundModel):
         vocabulary = {"vocab_size": unpadded_vocabulary(self, flags, ranks, rows)}
         origin = path if stated else settings.origin if settings else self.folder
         config = validate(ModelConfig, assumed | vocabulary | stated | recorded, origin)
+        if config.routed_experts:  # which the caller assumed, or model.yaml states
+            raise UserError(f"{self.folder} holds a model without experts. Leave `experts` out.")
         if (config.vocab_size or 0) > rows:
             raise UserError(f"{path}: vocab_size is above the checkpoint's {rows}. Leave it out.")
         return config
