@@ -39,22 +39,48 @@ def _compare(folder, mesh):
             Decoder(model, settings, processors).complete(prompts) != expected[name]
         )
     del model
-    found["gradients"] = max(_gradient_distances(stored, ids, find_model(folder / "grad"), mesh))
+    trainer, _ = _one_step(stored, ids, mesh)
+    found["gradients"] = max(_gradient_distances(trainer, find_model(folder / "grad").open()))
     worst = torch.tensor(list(found.values())).nan_to_num(1.0)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
     return dict(zip(found, worst.tolist(), strict=True))
 
 
-def _gradient_distances(stored, ids, gradients, mesh):
+def training_differences(folders):
+    """Those of the logits and gradients of the model that trains, and its step's figures."""
+    with open_mesh(ParallelConfig(), "cpu", folders[0].parent) as mesh:
+        return [_compare_training(folder, mesh) for folder in folders]
+
+
+def _compare_training(folder, mesh):
+    stored, expected = find_model(folder).open(), torch.load(folder / "expected.pt")
+    ids, architecture = expected["ids"], stored.architecture
+    model = architecture.build()
+    weights = {name: stored.read(name, each.whole) for name, each in architecture.weights.items()}
+    model.load_state_dict(weights, assign=True)
+    with torch.no_grad():
+        logits = model.logits(model(ids[:, :-1]))[..., : architecture.vocab_size]
+    trainer, result = _one_step(stored, ids, mesh)
+    return result.routing | {
+        "logits": _distance(logits, expected["logits"], expected["logits"]),
+        "gradients": max(_gradient_distances(trainer, find_model(folder / "grad").open())),
+    }
+
+
+def _one_step(stored, ids, mesh):
     model = stored.architecture.config.model_dump() | {"seq_length": ids.size(1) - 1}
     train = {"global_batch_size": len(ids), "clip_grad_norm": 0.0, "device": "cpu"}
     parallel = {"tensor": mesh.layout.tensor}
     run = parse_run({"model": model, "train": train, "parallel": parallel, "data": {"prefix": "-"}})
-    architecture, expected = type(stored.architecture)(run.model), gradients.open()
+    architecture = type(stored.architecture)(run.model)
     trainer = Trainer(architecture, run, mesh, TrainingState(data_fingerprint="", settings={}))
     trainer.model.load(stored)
     samples = np.asarray(ids)
-    trainer.step(trainer.batches(lambda at: stack_examples(architecture, samples[at], 0, at), 0))
+    batches = trainer.batches(lambda at: stack_examples(architecture, samples[at], 0, at), 0)
+    return trainer, trainer.step(batches)
+
+
+def _gradient_distances(trainer, expected):
     for shard in trainer.model.shards:
         whole = expected.read(shard.name, shard.weight.whole)
         yield _distance(shard.gradient, whole[slices_within(shard.weight.whole, shard.box)], whole)

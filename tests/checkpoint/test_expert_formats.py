@@ -1,19 +1,22 @@
 """Mixtures of experts in each format. `mixtral` and `qwen3_moe` are held against transformers."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from checkpoint.expert_models import EXPERT_MODELS, their_model
 from checkpoint.foreign import assert_refused, assert_same, weights_in
+from checkpoint.llama_ranks import training_differences
 from checkpoint.test_convert import edit_config, tensors_in
-from checkpoint.test_llama_format import IDS, own, read
+from checkpoint.test_llama_format import IDS, expect, own, read
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from snakelm.checkpoint.convert import convert, export_format
 from snakelm.checkpoint.detect import find_model
 from snakelm.core.errors import UserError
+from snakelm.launch.torchrun import run_on_ranks
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +25,24 @@ def folders(tmp_path_factory):
     for name in EXPERT_MODELS:
         model = their_model(name, router_aux_loss_coef=0.03)
         model.save_pretrained(root / name, max_shard_size="100KB")
+        expect(model, root / name, IDS, searches=())
     return {name: root / name for name in EXPERT_MODELS}
+
+
+def test_logits_and_gradients_are_those_of_transformers(folders):
+    found = run_on_ranks(partial(training_differences, list(folders.values())), 1)
+    print(found)
+    assert all(max(each["logits"], each["gradients"]) <= 1e-4 for each in found), found
+
+
+def test_the_balancing_loss_of_one_layer_is_that_of_transformers_over_k(tmp_path):
+    model = their_model("qwen3_moe", num_hidden_layers=1)
+    model.save_pretrained(folder := tmp_path / "model")
+    expect(model, folder, IDS, searches=())
+    (found,) = run_on_ranks(partial(training_differences, [folder]), 1)
+    theirs = model(IDS[:, :-1], output_router_logits=True).aux_loss.item()
+    assert found["balance_loss"] > 1.01  # or any even routing would pass
+    assert found["balance_loss"] * model.config.num_experts_per_tok == pytest.approx(theirs, 1e-5)
 
 
 @pytest.mark.parametrize("name", EXPERT_MODELS)
@@ -35,7 +55,7 @@ def test_an_export_is_the_source_bit_for_bit(folders, tmp_path, name):
     model, problems = AutoModelForCausalLM.from_pretrained(export, output_loading_info=True)
     assert not any(problems.values())
     assert model.config.router_aux_loss_coef == 0.03
-    assert_same(model(IDS).logits, their_model(name)(IDS).logits)
+    assert_same(model(IDS[:, :-1]).logits, torch.load(source / "expected.pt")["logits"])
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
@@ -166,3 +186,16 @@ def test_a_model_that_neither_type_can_hold_is_exported_natively(keys, reason):
 @pytest.mark.parametrize("to", ["torch_dist", "megatron"])
 def test_megatrons_formats_take_no_experts(folders, to):
     assert_refused(folders["mixtral"], "no form for model.experts. Use --to hf", to)
+
+
+@pytest.mark.parametrize(("quantize", "most"), [("int8", 0.03), ("int4", 0.4)])
+def test_experts_are_quantised_and_their_router_is_not(tmp_path, quantize, most):
+    """Every token passes all experts, so that rounding cannot change its route."""
+    ours = own(layers=1, experts=3, experts_per_token=3, expert_ffn_size=64, shared_experts=1)
+    convert(ours.save(tmp_path / "whole"), tmp_path / "small", "native", quantize=quantize, tp=2)
+    stored, exact = find_model(tmp_path / "small").open(), ours.logits(IDS)
+    for name, weight in stored.architecture.weights.items():
+        if ".mlp." in name:
+            assert (stored.read_quantized(name, weight.whole) is None) == ("router" in name)
+    ours.tensors = weights_in(tmp_path / "small")
+    assert 0 < (ours.logits(IDS) - exact).norm() < most * exact.norm()

@@ -104,10 +104,13 @@ def test_nothing_is_overwritten_and_a_stopped_conversion_goes_on(source, tmp_pat
         (llama(sliding_window=255), r"no sliding_window \(255, in a context of 256\)"),
         (llama(qk_norm=True, qkv_bias=True, out_bias=True), "no qk_norm with out_bias"),
         (llama(qk_norm=True, rope_scaling=LLAMA3), "no qk_norm with llama3 rope_scaling"),
+        (llama(experts=2, qk_norm=True, dense_layers=[0]), "no dense_layers"),
+        (llama(experts=3, qk_norm=True, normalize_top_k=False), "no normalize_top_k: false"),
+        (llama(experts=2, shared_experts=1), "no shared_experts"),
     ],
 )
 def test_a_model_that_llama_cpp_would_compute_differently_is_refused(config, message, tmp_path):
-    with pytest.raises(UserError, match=f"{message}.* Use --to hf"):
+    with pytest.raises(UserError, match=f"{message}.* Use --to (hf|native)"):
         converted(tmp_path, config)
 
 

@@ -265,3 +265,11 @@ def test_a_pickle_that_names_other_code_is_not_run(sat, tmp_path):
 )
 def test_what_cannot_be_written_is_refused(sat, to, options, message):
     assert_refused(sat, message, to, **{"assumed": HEADS, **options})
+
+
+def test_experts_are_refused_by_name(sat, ft):
+    second = {"transformer.layers.0.mlp.dense_h_to_4h_1.weight": torch.ones(2, 2)}
+    edit_shard(sat, 0, lambda module: module.update(second))
+    (ft / "2-gpu/model.layers.0.mlp.moe.gate.wg.weight.bin").write_bytes(bytes(8))
+    for source in (sat, ft):
+        assert_refused(source, "holds a mixture of experts", assumed=HEADS)

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from checkpoint.expert_models import EXPERT_MODELS, their_model
 from checkpoint.foreign import assert_refused, assert_same
 from checkpoint.llama_ranks import BEAMS, NEW_TOKENS, differences
 from checkpoint.test_convert import edit_config, tensors_in
@@ -44,7 +45,7 @@ IDS = torch.randint(3, 257, (2, 25), generator=torch.Generator().manual_seed(1))
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def expect(model, folder, ids):
+def expect(model, folder, ids, searches=(("greedy", 1), ("beams", BEAMS))):
     """Saves what transformers computes. Its gradients are stored as a model, in grad/."""
     prompts = [ids[0, :11].tolist(), ids[1, :2].tolist(), ids[1, 3:10].tolist()]
     logits = model(ids[:, :-1]).logits
@@ -54,7 +55,7 @@ def expect(model, folder, ids):
     ).backward()
     expected = {"ids": ids, "prompts": prompts, "logits": logits.detach()}
     model.generation_config.eos_token_id = None
-    for name, beams in (("greedy", 1), ("beams", BEAMS)):
+    for name, beams in searches:
         generate = partial(model.generate, max_new_tokens=NEW_TOKENS, num_beams=beams)
         expected[name] = [generate(torch.tensor([p]))[0, len(p) :].tolist() for p in prompts]
     torch.save(expected, folder / "expected.pt")
@@ -118,8 +119,13 @@ def test_transformers_4_reads_an_export_alike(folders, tmp_path):
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
     packages = ["transformers==4.57.1", "huggingface_hub<1", "tokenizers==0.22.1", "requests"]
     subprocess.run([*install, "--target", tmp_path / "site", *packages], check=True)
-    exports = [tmp_path / name for name in (*folders, "smol")]
-    for source, export in zip((*folders.values(), SMOL), exports, strict=True):
+    sources = (
+        folders | {"smol": SMOL} | {name: tmp_path / "sources" / name for name in EXPERT_MODELS}
+    )
+    for name in EXPERT_MODELS:
+        their_model(name).save_pretrained(sources[name], save_original_format=False)
+    exports = [tmp_path / name for name in sources]
+    for source, export in zip(sources.values(), exports, strict=True):
         convert(source, export, "hf")
         model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         torch.save((IDS, model(IDS).logits.detach()), export / "logits.pt")
@@ -131,7 +137,7 @@ def test_transformers_4_reads_an_export_alike(folders, tmp_path):
             model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
             print((model(ids).logits - logits).abs().max().item())
             torch.testing.assert_close(model(ids).logits, logits, atol=1e-4, rtol=0)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(f"{folder}/../smol")
         assert tokenizer.tokenize("a\\n\\n1") == ["a", "ĊĊ", "1"]
     """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}

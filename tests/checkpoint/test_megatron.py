@@ -124,3 +124,11 @@ def test_missing_ranks_and_uneven_stages_are_named(theirs, tmp_path):
     assert_refused(source, "cannot hold a gpt2 model", "sat")
     (source / "iter_0000500/mp_rank_01_001/model_optim_rng.pt").unlink()
     assert_refused(source, "mp_rank_01_001/model_optim_rng.pt is missing")
+
+
+def test_experts_are_refused_by_name(theirs, tmp_path):
+    def edit(saved):
+        encoder = saved["model"]["language_model"]["encoder"]
+        encoder["layers.1.mlp.deepspeed_moe.gate.wg.weight"] = torch.ones(2, 16)
+
+    assert_refused(write_megatron(tmp_path / "moe", theirs, edit=edit), "a mixture of experts")

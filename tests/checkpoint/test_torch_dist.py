@@ -284,6 +284,13 @@ def test_tensors_that_do_not_fit_are_named(saved, tmp_path):
     assert_refused(saved, "GPT-2 has only tied embeddings")
 
 
+def test_experts_are_neither_assumed_nor_read(saved):
+    assert_refused(saved, "holds a model without experts", assumed={"experts": 4})
+    router = {"decoder.layers.mlp.router.weight": torch.ones(3, 4, 32)}
+    save_again(saved, lambda tensors: tensors | router)
+    assert_refused(saved, r"a mixture of experts \(decoder.layers.mlp.router.weight\)")
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
