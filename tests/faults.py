@@ -160,6 +160,11 @@ def collapsed_routers():
     return patch.object(Router, "choose", lambda _, scores: torch.arange(2).repeat(len(scores), 1))
 
 
+def collapse_routers(trainer):
+    """For `planted`, in a rank's own process: it is not undone."""
+    collapsed_routers().start()
+
+
 def counting_positions_from_0():
     def own(examples, rank, ranks):
         positions = own_tokens(examples, 0, ranks)["positions"]

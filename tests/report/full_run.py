@@ -42,13 +42,15 @@ def write_full_run(run, text="The Congress", steps=20):
         if step:
             ranks = [0.1, 0.1, 0.18, 0.1]
             loss = 5 + 6 / math.sqrt(step)
-            run.steps(step, step, 80, loss=loss, data_seconds=0.05, parts=PARTS, rank_seconds=ranks)
+            times = {"data_seconds": 0.05, "parts": PARTS, "rank_seconds": ranks}
+            run.steps(step, step, 80, loss=loss, balance_loss=1.1, max_expert_load=1.5, **times)
         if step % (steps // 2) == 0:
             scores = {name: value * (1 + step / steps) / 2 for name, value in SCORES.items()}
             run.emit("validation", after_step=step, val_loss=5.5, seconds=0.5, scores=scores)
     run.emit("devices", after_step=1, power_watts=99.0)  # as in version 1
     run.emit("devices", after_step=2, power_watts=150.0, hosts={text: {"power_watts": 150.0}})
     run.emit("memory", peak_bytes=[2**32] * 4, total_bytes=[2**34] * 4)
+    run.emit("experts", after_step=steps, steps=20, per_token=1, layers=[3], load=[[750, 250]])
     run.emit("checkpoint", after_step=steps, seconds=0.2)
     run.end()
     pair = dict.fromkeys(("source", "reference", "generated"), text)

@@ -69,6 +69,20 @@ def test_every_way_to_say_it_gives_the_same(arguments):
     assert figures(arguments)["mfu"] == pytest.approx(figures(GPT2)["mfu"])
 
 
+def test_only_the_active_experts_count():
+    """Beside a dense model as wide as two experts, there are only the routers' FLOPs."""
+    command = "demo_moe --samples-per-second 10 --peak-tflops 1"
+    sparse = figures(command)
+    dense = figures(f"{command} --set model.experts=0 model.ffn_size=256 parallel.expert=1")
+    routers = 4 * 8 * 128
+    assert sparse["active_parameters"] == dense["parameters"] + routers < sparse["parameters"]
+    for key in ("flops_per_sample", "flops_per_sample_6n"):
+        assert sparse[key] == dense[key] + 6 * routers * 128
+    assert sparse["devices"] == 4
+    assert "experts" in sparse["flop_rule"] and "experts" not in dense["flop_rule"]
+    assert f"({sparse['active_parameters']:,} active)" in mfu(command).stdout
+
+
 def test_the_fp32_peak_comes_with_the_tf32_figure():
     result = figures(
         "t5_small --samples-per-second 186.49 --devices 8 --device A100 --precision fp32"

@@ -76,6 +76,7 @@ def test_the_verdict_comes_first_and_every_section_follows(full, pages):
         ("throughput", ["Causal-halved19.4%", "212,902,871,040"]),
         ("time", ["Data 19.2%", "add up to 260 ms", "107 samples/s", "Most: rank 2, 180 ms"]),
         ("evaluation", ["5.000 0.413 10.8 16", "0.400 0.050 0.250 100", "900 tokens", "chance"]),
+        ("experts", ["Layer 3: imbalance 50.0%", "Busiest expert1.50", "too short to tell"]),
         ("sweep", ["3.60×", "90.0%", "out of memory"]),
         ("matmuls", ["2.9%"]),  # 2 x 2 x 768 x 2304 FLOPs in 0.03 ms, of 8 TFLOP/s
         ("memory", ["4.00 GiB of 16.0 GiB"]),
@@ -117,4 +118,4 @@ def test_losses_that_are_not_finite_are_counted(tmp_path):
     run.report()
     page = Page(run.folder.report.read_text())
     assert "not finite at 2 of 5 steps, first at step 4" in page.sections["loss"]
-    assert not {"questions", "sweep", "memory", "samples"} & set(page.sections)
+    assert not {"questions", "experts", "sweep", "memory", "samples"} & set(page.sections)

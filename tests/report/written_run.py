@@ -87,6 +87,7 @@ class WrittenRun:
             tokens_per_sample=1024,
             stage_flops=fields.pop("stage_flops", [GPT2_FLOPS // 3]),
             rank_hosts=[f"node{rank // 4}" for rank in range(ranks)],
+            **fields.pop("basis", {}),
         )
         self.steps(1, steps, rate, **usual | fields)
         self.emit("probe", forward_seconds=seconds / 3 / probe)

@@ -22,6 +22,8 @@ def test_the_reports_figures_arrive_and_go_when_they_no_longer_hold(stored, run)
     assert [data.metrics[key] for key in figures] == [0.4, 0.05, 0.25]
     assert data.metrics["evaluation.text.The_Congress.loss.examples"] == 16
     assert stored.values("demo", "curve.task.piqa.acc") == [0.25, 0.4]
+    assert (data.metrics["experts.max_load"], data.metrics["experts.imbalance.3"]) == (1.5, 0.5)
+    assert stored.values("demo", "max_expert_load") == [1.5] * 20
     assert "slow_loader" in data.tags["findings"]
     assert "Rank 2" in data.tags["finding.slow_rank"]
     assert (data.tags["slowest_rank"], data.tags["slowest_host"]) == ("2", "The Congress")

@@ -68,6 +68,22 @@ def test_the_llama_demo_beats_unigrams_and_exports_for_transformers(folder):
 
 @pytest.mark.slow
 @pytest.mark.soak
+def test_the_moe_demo_stays_balanced_and_exports_as_mixtral(folder):
+    output = folder.snakemake("results/demo_moe/metrics.json")
+    assert "DP 2 (EP 2) x CP 2" in output
+    metrics = folder.read_json("results/demo_moe/metrics.json")
+    assert metrics["train"]["val_loss"] < metrics["train"]["unigram_val_loss"] - 1.5
+    assert metrics["experts"]["collapsed_layers"] == []
+    assert metrics["experts"]["idle_experts"] == 0
+    assert metrics["prediction"]["problem"] is None
+    assert metrics["plan"]["training"]["layout"] == metrics["train"]["layout"]
+    assert folder.read_json("results/demo_moe/model/config.json")["model_type"] == "mixtral"
+    generated = folder.read_json("results/demo_moe/generation/generation.json")
+    assert generated["tensor"] == 2 and generated["samples"][0]["text"].startswith("The Congress")
+
+
+@pytest.mark.slow
+@pytest.mark.soak
 def test_the_chat_demo_lowers_its_held_out_loss_and_answers(folder):
     folder.snakemake("results/demo_chat/metrics.json")
     validations = events(folder.root / "results/demo_chat", "validation")

@@ -11,7 +11,13 @@ from snakelm.checkpoint.sizing import find_run_file
 from snakelm.config import RunFolder, load_run
 from snakelm.config.points import sweep_points
 from snakelm.core.errors import UserError
-from snakelm.report.sweep import current_outcome, describe_sweep, point_settings, read_sweep
+from snakelm.report.sweep import (
+    PointOutcome,
+    current_outcome,
+    describe_sweep,
+    point_settings,
+    read_sweep,
+)
 from snakelm.workflow.sweeps import check_fits_here, record_lack_of_memory, write_config
 
 FILE, TABLE = "config/runs/mine.yaml", "results/mine/sweep.json"
@@ -73,6 +79,15 @@ def test_one_machine_does_not_pose_as_two_nodes_or_as_more_devices(tmp_path, mon
 def test_only_what_bears_on_speed_has_a_point_measured_again(change, matters):
     before, after = (points("sweep.layouts=[1x2]", *more)[0].run for more in ([], [change]))
     assert (point_settings(before) != point_settings(after)) == matters
+
+
+def test_a_point_from_before_context_parallelism_stands_only_for_none(tmp_path):
+    (before,), (after,) = (points("sweep.batch_sizes=[4]", f"parallel.context={n}") for n in (1, 2))
+    settings, folder = point_settings(before.run), RunFolder(tmp_path)
+    del settings["parallel.context"]
+    PointOutcome(settings=settings).write(before.folder(folder).outcome)
+    assert current_outcome(folder, before)
+    assert current_outcome(folder, after) is None
 
 
 @pytest.mark.parametrize(

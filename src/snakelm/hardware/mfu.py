@@ -13,6 +13,10 @@ FLOP_RULE = (
 )
 
 
+def flop_rule(has_experts: bool) -> str:
+    return FLOP_RULE + (", nor are the experts that a token is not sent to" if has_experts else "")
+
+
 @dataclass(frozen=True)
 class Hardware:
     """What a throughput was measured on."""

@@ -12,6 +12,12 @@ def rank_flops(architecture: Architecture, layout: ParallelConfig) -> list[int]:
     return [sum(stages[rank :: layout.pipeline]) for rank in range(layout.pipeline)]
 
 
+def rank_layers(architecture: Architecture, layout: ParallelConfig) -> list[list[int]]:
+    """In training, at each place in the pipeline."""
+    split, places = split_for_training(architecture, layout.stages), layout.pipeline
+    return [[layer for run in split[rank::places] for layer in run] for rank in range(places)]
+
+
 def split_layers(architecture: Architecture, stages: int) -> list[range]:
     """Consecutive runs of at least one layer, with the costliest stage as cheap as it can be.
 

@@ -6,7 +6,7 @@ from snakelm.config import Precision, RunConfig
 from snakelm.config.section import suggest
 from snakelm.core.errors import UserError
 from snakelm.hardware.card import Card
-from snakelm.hardware.mfu import FLOP_RULE, Hardware, Peak, find_peak, utilisation
+from snakelm.hardware.mfu import Hardware, Peak, find_peak, flop_rule, utilisation
 from snakelm.hardware.precision import training_precision
 from snakelm.hardware.table import DeviceSpec, find_device, read_devices
 from snakelm.models import Architecture, may_overflow_fp16
@@ -32,11 +32,12 @@ class Utilisation(Divisor):
     tokens_per_second: float
     family: str
     parameters: int
+    active_parameters: int
     flops_per_sample: int
     hardware_flops_per_sample: int
     flops_per_sample_causal: int
     flops_per_sample_6n: int
-    flop_rule: str = FLOP_RULE
+    flop_rule: str
     notes: list[str]
     mfu_problem: str | None
 
@@ -109,10 +110,12 @@ def assess(
         tokens_per_second=samples_per_second * model.tokens_per_sample,
         family=model.config.family,
         parameters=model.parameters,
+        active_parameters=model.active_parameters,
         flops_per_sample=model.flops_per_sample,
         hardware_flops_per_sample=hardware_flops,
         flops_per_sample_causal=model.flops_per_sample_causal,
         flops_per_sample_6n=model.flops_per_sample_6n,
+        flop_rule=flop_rule(bool(model.spec.experts)),
         notes=_tf32_note(find_device(divisor.device or ""), divisor, mfu),
         mfu_problem=problem,
     )
@@ -130,6 +133,9 @@ def _tf32_note(device: DeviceSpec | None, divisor: Divisor, mfu: float) -> list[
 
 def describe(result: Utilisation) -> str:
     """For the terminal."""
+    size, counted = f"{result.parameters:,} parameters", "parameters"
+    if result.active_parameters < result.parameters:
+        size, counted = f"{size} ({result.active_parameters:,} active)", "active parameters"
     figures = [
         ("MFU", result.mfu, result.flops_per_sample, "exact"),
         ("HFU", result.hfu, result.hardware_flops_per_sample, "with any activation checkpointing"),
@@ -139,7 +145,7 @@ def describe(result: Utilisation) -> str:
             result.flops_per_sample_causal,
             "without masked scores",
         ),
-        ("6N", result.mfu_6n, result.flops_per_sample_6n, "6 x parameters x input length"),
+        ("6N", result.mfu_6n, result.flops_per_sample_6n, f"6 x {counted} x input length"),
     ]
     width = max(len(f"{flops:,}") for _, _, flops, _ in figures)
     rows = {
@@ -148,7 +154,7 @@ def describe(result: Utilisation) -> str:
     }
     arithmetic = f" in {result.precision}" if result.precision else ""
     basis = {
-        "Model": f"{result.family}, {result.parameters:,} parameters",
+        "Model": f"{result.family}, {size}",
         "Throughput": f"{result.samples_per_second:,.6g} samples/s, "
         f"{result.tokens_per_second:,.0f} tokens/s with padding",
         "Peak": f"{result.devices} x {result.peak_flops / 1e12:g} TFLOP/s "

@@ -1,6 +1,6 @@
 """The six questions that a reviewer asks of an MFU, each answered whatever the outcome."""
 
-from snakelm.report.evidence import BAND_WORDS, SHARING, Evidence
+from snakelm.report.evidence import BAND_WORDS, SHARING, STEP_SPREAD, Evidence
 from snakelm.report.history import FEWEST_STEPS_FOR_SPREAD
 from snakelm.report.schema import Answer, Finding, FindingKind, Status, Topic
 from snakelm.report.sweep import SweepMetrics, SweepRow
@@ -112,6 +112,8 @@ def _sharing(evidence: Evidence, found: _Found) -> _Reply:
             f"That takes {FEWEST_STEPS_FOR_SPREAD} timed steps, and there were {train.timed_steps}."
         )
     ranks = ", and no rank lagged" if len(train.rank_seconds or []) > 1 else ""
+    if train.step_spread >= STEP_SPREAD or evidence.overloaded_ranks():
+        ranks = ", and the experts' load accounts for the slow steps and ranks"
     return "fine", (
         f"There is no sign of it: step times spread by {percent(train.step_spread)}{ranks}. "
         "A constant load on the same accelerator, memory or network would not show."

@@ -86,6 +86,21 @@ def scores_chart(history: History) -> str:
         return _svg(axes)
 
 
+def routing_chart(history: History) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        axes = _new_axes("times the even share")
+        for name, label, colour in (
+            ("max_expert_load", "busiest expert", _ORANGE),
+            ("max_rank_load", "busiest rank", _VIOLET),
+            ("balance_loss", "balancing loss", _BLUE),
+        ):
+            if values := history.routing(name):
+                _plot_steps(axes, values, label, colour)
+        axes.axhline(1, color=_GREY, linestyle="--", lw=1, label="even")
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+        return _svg(axes, legend_columns=4 if len(history.steps) <= _MOST_POINTS else 2)
+
+
 def evaluation_chart(curve: Sequence[RunScore]) -> str:
     """One score, by the steps of training."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]

@@ -5,8 +5,9 @@ from statistics import median
 from typing import NamedTuple
 
 from snakelm.config import RunConfig
+from snakelm.report.experts import EXPERT_SLOWNESS, rank_work, wait_spread
 from snakelm.report.history import History, Setup
-from snakelm.report.schema import DeviceMetrics, ModelMetrics, TrainMetrics
+from snakelm.report.schema import DeviceMetrics, ExpertMetrics, ModelMetrics, TrainMetrics
 from snakelm.report.wording import figure, percent
 
 BAND = (0.2, 0.6)
@@ -47,6 +48,7 @@ class Evidence:
     model: ModelMetrics
     device: DeviceMetrics
     train: TrainMetrics
+    experts: ExpertMetrics | None = None
 
     @property
     def setup(self) -> Setup:
@@ -73,14 +75,20 @@ class Evidence:
         """Why the band may not be the right measure of this run, as sentences to append."""
         reasons = {
             "This model is an encoder-decoder.": self.run.model.has_encoder,
+            "This model is a mixture of experts.": self.run.model.routed_experts,
             f"This run spans {self.device.hosts} machines.": self.device.hosts > 1,
         }
         return "".join(f" {reason}" for reason, applies in reasons.items() if applies)
 
     @property
+    def is_unsteady(self) -> bool:
+        """By more than changes in the experts' load may explain."""
+        explained = EXPERT_SLOWNESS * wait_spread(self.history)
+        return (self.train.step_spread or 0) - explained >= STEP_SPREAD
+
+    @property
     def looks_shared(self) -> bool:
-        spread, waiting = self.train.step_spread or 0, self.train.core_wait_share or 0
-        return spread >= STEP_SPREAD or waiting >= CORE_WAIT_SHARE
+        return self.is_unsteady or (self.train.core_wait_share or 0) >= CORE_WAIT_SHARE
 
     @property
     def for_a_new_batch(self) -> str:
@@ -100,20 +108,34 @@ class Evidence:
         assert self.train.p_train
         return self.setup.global_batch_size / self.train.p_train
 
+    def spent(self, share: float) -> str:
+        step = self.step_seconds
+        return f"{milliseconds(share * step)} of a {milliseconds(step)} step ({percent(share)})"
+
     def slow_ranks(self) -> list[SlowRank]:
         """The slowest first. All ranks wait for them, so only their own work gives them away."""
+        return self._lagging(rank_work(self.history))
+
+    def overloaded_ranks(self) -> list[SlowRank]:
+        """Those that only look slow, since their experts get more tokens."""
+        slow = {each.rank for each in self.slow_ranks()}
+        return [each for each in self._lagging(None) if each.rank not in slow]
+
+    def _lagging(self, work: list[float] | None) -> list[SlowRank]:
+        """A rank with more `work` than another may take that much longer. By default, its FLOPs."""
         ranks = self.history.ranks.get(self.setup)
         if not ranks or len(ranks.busy) < FEWEST_STEPS_FOR_RANKS or self.device.count == 1:
             return []
         seconds, flops = ranks.seconds(), ranks.basis["stage_flops"]
         width, found = len(seconds) // len(flops), []
+        work = work or [flops[rank // width] for rank in range(len(seconds))]
         for rank, own in enumerate(seconds):
             if width > 1:
                 first, factor = rank - rank % width, SLOW_RANK_FACTOR
-                usual = median(seconds[r] for r in range(first, first + width) if r != rank)
-            else:  # a stage with more FLOPs than another may take that much longer
-                factor, others = SLOW_STAGE_FACTOR, [r for r in range(len(flops)) if r != rank]
-                usual = median(seconds[r] * max(1, flops[rank] / flops[r]) for r in others)
+                peers = range(first, first + width)
+            else:
+                factor, peers = SLOW_STAGE_FACTOR, range(len(seconds))
+            usual = median(seconds[r] * max(1, work[rank] / work[r]) for r in peers if r != rank)
             slow_steps = sum(step[rank] > factor * usual for step in ranks.busy)
             if (
                 slow_steps >= SLOW_RANK_STEPS * len(ranks.busy)

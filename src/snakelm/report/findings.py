@@ -8,10 +8,11 @@ from snakelm.report.evidence import (
     BAND,
     CORE_WAIT_SHARE,
     MEASURE_ALONE,
-    STEP_SPREAD,
     Evidence,
     milliseconds,
 )
+from snakelm.report.expert_findings import check_routers, check_waiting
+from snakelm.report.experts import EXPERT_SLOWNESS
 from snakelm.report.mfu_findings import check_band, check_peak
 from snakelm.report.schema import Finding, Severity
 from snakelm.report.wording import figure, memory, percent
@@ -29,13 +30,17 @@ _MOST_RANKS_NAMED = 8
 def find_all(evidence: Evidence) -> list[Finding]:
     """The gravest first."""
     basis, straggler = check_peak(evidence), _slow_rank(evidence)
+    uneven = check_waiting(evidence)
+    # Waiting for a rank that lags looks like either of these.
+    waiting = [_pipeline_bubble(evidence), _communication(evidence, beside_load=bool(uneven))]
     findings = [
+        check_routers(evidence),
         basis or check_band(evidence),  # without a sound peak, the band means nothing
         _slow_loader(evidence),
         straggler,
+        uneven,
         _tiny_batch(evidence),
-        # Waiting for a slow rank looks like either of these.
-        *([] if straggler else [_pipeline_bubble(evidence), _communication(evidence)]),
+        *([] if straggler or evidence.overloaded_ranks() else waiting),
         _shared_cores(evidence),
         _unsteady_steps(evidence),
         _slow_checkpoints(evidence),
@@ -46,8 +51,7 @@ def find_all(evidence: Evidence) -> list[Finding]:
 
 
 def _spent(evidence: Evidence, part: str) -> str:
-    share, step = evidence.share(part), evidence.step_seconds
-    return f"{milliseconds(share * step)} of a {milliseconds(step)} step ({percent(share)})"
+    return evidence.spent(evidence.share(part))
 
 
 def _slow_loader(evidence: Evidence) -> Finding | None:
@@ -85,20 +89,23 @@ def _slow_rank(evidence: Evidence) -> Finding | None:
 
 
 def _tiny_batch(evidence: Evidence) -> Finding | None:
-    setup, length = evidence.setup, evidence.model.tokens_per_sample or 1
+    setup, context = evidence.setup, evidence.setup.parallel.context
+    length = math.ceil((evidence.model.tokens_per_sample or 1) / context)
     tokens = setup.micro_batch_size * length
     fewest = FEWEST_TOKENS["cpu" if evidence.on_cpu else "accelerator"]
     mfu = evidence.train.mfu
     if tokens < fewest and not (mfu and BAND[0] <= mfu <= 1):
+        where = f" on each of {context} context-parallel ranks" if context > 1 else ""
         facts = (
-            f"A micro-batch holds {setup.micro_batch_size} x {length} = {tokens} tokens. Below "
-            f"about {fewest}, starting each operation costs as much as doing it."
+            f"A micro-batch holds {setup.micro_batch_size} x {length} = {tokens} tokens{where}. "
+            f"Below about {fewest}, starting each operation costs as much as doing it."
         )
         size = 2 ** math.ceil(math.log2(2 * fewest / length))
         remedy = f"Raise train.micro_batch_size to {size} or more, as far as memory allows"
         if setup.global_batch_size % (size * setup.parallel.data):
             remedy += f", and train.global_batch_size to a multiple of {size * setup.parallel.data}"
             remedy += evidence.for_a_new_batch
+        remedy += ". Or lower parallel.context" if context > 1 else ""
     elif evidence.share("optimizer") > OPTIMIZER_SHARE:
         facts = (
             f"The optimiser, whose cost does not depend on the batch, takes "
@@ -136,15 +143,26 @@ def _pipeline_bubble(evidence: Evidence) -> Finding | None:
     )
 
 
-def _communication(evidence: Evidence) -> Finding | None:
-    if evidence.share("communication") < WAITING_SHARE:
+def _communication(evidence: Evidence, beside_load: bool) -> Finding | None:
+    """`beside_load` is whether another finding has the wait for busy experts."""
+    share, experts = evidence.share("communication"), evidence.experts
+    if beside_load and experts:
+        share -= EXPERT_SLOWNESS * (experts.estimated_wait_share or 0)
+    if share < WAITING_SHARE:
         return None
-    layout = evidence.setup.parallel
+    layout, per_node = evidence.setup.parallel, evidence.device.count // evidence.device.hosts
+    # Its groups are of neighbouring ranks.
+    crosses_nodes = per_node % (layout.expert * layout.context * layout.tensor) > 0
+    crosses_nodes &= layout.expert * layout.context > 1 and evidence.device.hosts > 1
     changes = {
+        "An all-to-all crosses nodes: make parallel.expert x parallel.context x parallel.tensor "
+        f"divide a node's {per_node} ranks, if memory allows.": crosses_nodes,
+        "Lower parallel.expert, which sends tokens to their experts and back.": layout.expert > 1,
+        "Lower parallel.context, which exchanges heads around every attention.": layout.context > 1,
         "Lower parallel.tensor, which exchanges activations in every layer.": layout.tensor > 1,
         "Set parallel.zero to 1, which exchanges once a step.": layout.divides("gradients"),
         f"Raise train.global_batch_size{evidence.for_a_new_batch}, for more work between "
-        "exchanges of gradients.": layout.data * layout.pipeline > 1,
+        "exchanges of gradients.": layout.shards("tokens") * layout.pipeline > 1,
         "`snakelm doctor` measures the links.": True,
     }
     return Finding(
@@ -170,9 +188,9 @@ def _shared_cores(evidence: Evidence) -> Finding | None:
 
 
 def _unsteady_steps(evidence: Evidence) -> Finding | None:
-    spread = evidence.train.step_spread
-    if spread is None or spread < STEP_SPREAD:
+    if not evidence.is_unsteady:
         return None
+    spread = evidence.train.step_spread
     seconds = sorted(step.seconds for step in evidence.history.timed_steps())
     fast = seconds[len(seconds) // 10]
     return Finding(

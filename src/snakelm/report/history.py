@@ -16,9 +16,10 @@ from snakelm.hardware.mfu import Hardware
 from snakelm.hardware.monitor import Usage, combine
 
 FEWEST_STEPS_FOR_SPREAD = 8
-_AXES = ("data", "tensor", "pipeline", "zero", "schedule", "interleave")
+_AXES = ("data", "expert", "context", "tensor", "pipeline", "zero", "schedule", "interleave")
 _SPEED_OPTIONS = ("attention", "train.recompute", "parallel.sequence", "parallel.schedule")
 RANK_STEPS = 1000  # the latest, by which ranks are compared. As many readings stand for a node
+ROUTING = ("balance_loss", "max_expert_load", "max_rank_load")  # of a step that was not skipped
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ class Step(NamedTuple):
     parts: dict[str, float] | None = None  # None where PyTorch lacks the hooks that time them
     padding_share: float = 0.0
     core_wait_seconds: float | None = None
+    balance_loss: float | None = None
+    max_expert_load: float | None = None
+    max_rank_load: float | None = None
 
     @property
     def seconds(self) -> float:
@@ -78,6 +82,12 @@ class Ranks:
     basis: Event  # FLOP counts, and where each rank ran
     busy: deque[list[float]] = field(default_factory=lambda: deque(maxlen=RANK_STEPS))
     usage: deque[dict[str, Usage]] = field(default_factory=lambda: deque(maxlen=RANK_STEPS))
+    expert_loads: deque[Event] = field(default_factory=deque)  # of saves among those steps
+
+    def note_expert_load(self, event: Event) -> None:
+        self.expert_loads.append(event)
+        while self.expert_loads[0]["after_step"] <= event["after_step"] - RANK_STEPS:
+            self.expert_loads.popleft()
 
     def seconds(self) -> list[float]:
         """Each rank's own work in a step."""
@@ -140,6 +150,8 @@ class History:
     ranks: dict[Setup, Ranks] = field(default_factory=dict)
     traces: list[str] = field(default_factory=list)
     attempts: list[AttemptTime] = field(default_factory=list)
+    # The last of each attempt, by its number. Those of one attempt may cover the same steps.
+    expert_loads: dict[int, Event] = field(default_factory=dict)
 
     @property
     def setup(self) -> Setup | None:
@@ -166,6 +178,11 @@ class History:
     def per_step(self, pauses: dict[Setup, float]) -> float:
         """Warm-up steps bear their share of the pauses, although they are not timed."""
         return pauses.get(self.setup, 0.0) / len(self._alike()) if self.setup else 0.0
+
+    def routing(self, name: str) -> dict[int, float]:
+        """One of ROUTING, by the steps that have it."""
+        values = {number: getattr(step, name) for number, step in self.steps.items()}
+        return {number: value for number, value in values.items() if value is not None}
 
     def step_parts(self) -> dict[str, float] | None:
         split = [step.parts for step in self.timed_steps() if step.parts]
@@ -246,6 +263,10 @@ class _AttemptReader:
             history.probe_seconds[setup] = min(seconds, history.probe_seconds.get(setup, seconds))
         elif kind == "trace":
             history.traces += [path for path in event["paths"] if path not in history.traces]
+        elif kind == "experts":
+            history.expert_loads[len(history.attempts)] = event
+            if self.ranks:
+                self.ranks.note_expert_load(event)
         elif kind == "devices" and self.ranks:
             self.ranks.usage.append(event.get("hosts", {}))
         elif kind == "memory" and self.ranks:
@@ -264,6 +285,7 @@ class _AttemptReader:
             event.get("parts"),
             event.get("padding_share", 0.0),
             event.get("core_wait_seconds"),
+            *map(event.get, ROUTING),
         )
         if self.ranks:
             history.ranks.setdefault(setup, self.ranks)

@@ -14,6 +14,8 @@ _WORDS = (
     wording.figure,
     wording.whole,
     wording.rounded,
+    wording.parameters,
+    wording.numbered,
     wording.loss,
     wording.score,
     wording.score_name,

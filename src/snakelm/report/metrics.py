@@ -16,12 +16,14 @@ from snakelm.hardware.mfu import (
     Peak,
     basis_problem,
     find_peak,
+    flop_rule,
     is_contradicted,
     utilisation,
 )
 from snakelm.infer.generated import Generated
 from snakelm.report.answers import answer_questions
 from snakelm.report.evidence import Evidence
+from snakelm.report.experts import measure_experts
 from snakelm.report.findings import find_all
 from snakelm.report.history import History, Ranks, Throughput
 from snakelm.report.results import Results
@@ -44,6 +46,12 @@ from snakelm.report.schema import (
 N = TypeVar("N", int, float)
 
 _OUTCOME = {"steps", "final_loss", "val_loss", "unigram_val_loss", "scores", "reached_target"}
+_COUNTS = (
+    "active_parameters",
+    "flops_per_sample_causal",
+    "flops_per_sample_6n",
+    "tokens_per_sample",
+)
 
 
 def compute_metrics(results: Results) -> Metrics:
@@ -53,7 +61,9 @@ def compute_metrics(results: Results) -> Metrics:
     model = _model(results)
     device = _device(speed, peak, results.profile) if speed else None
     train = _train(trained, history, model, speed, peak) if trained else None
-    evidence = Evidence(results.run, history, model, device, train) if device and train else None
+    experts, evidence = measure_experts(history, results.run.train.warmup_steps), None
+    if device and train:
+        evidence = Evidence(results.run, history, model, device, train, experts)
     findings = find_all(evidence) if evidence else []
     return Metrics(
         run=results.name,
@@ -62,6 +72,7 @@ def compute_metrics(results: Results) -> Metrics:
         device=device,
         train=train,
         inference=_inference(results.generated) if results.generated else None,
+        experts=experts,
         data=_data(results.corpora) if results.corpora else None,
         evaluation=_evaluation(results.evaluated) if results.evaluated else None,
         findings=findings,
@@ -96,16 +107,18 @@ def _model(results: Results) -> ModelMetrics:
     config, history = results.run.model, results.history
     ranks = history.ranks.get(history.setup) if history.setup else None
     counts = {"tokens_per_sample": sum(config.lengths.values())}
+    if sizes and not config.routed_experts:
+        counts["active_parameters"] = sizes.parameters
     if ranks:
         counts |= {k: v for k, v in ranks.basis.items() if k in ModelMetrics.model_fields}
     elif results.architecture:
-        for name in ("flops_per_sample_causal", "flops_per_sample_6n", "tokens_per_sample"):
-            counts[name] = getattr(results.architecture, name)
+        counts |= {name: getattr(results.architecture, name) for name in _COUNTS}
     return ModelMetrics.model_validate(
         {
             "family": config.family,
             "parameters": sizes.parameters if sizes else None,
             "flops_per_sample": sizes.flops_per_sample if sizes else None,
+            "flop_rule": flop_rule(bool(config.routed_experts)),
             **counts,
         }
     )

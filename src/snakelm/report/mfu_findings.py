@@ -61,10 +61,14 @@ def check_band(evidence: Evidence) -> Finding | None:
             remedy="Check the peak in config/devices.yaml before quoting this figure.",
         )
     culprit, proof = evidence.cause() or ("", evidence.why_no_probe)
+    larger = ["train.micro_batch_size", "model.hidden_size", "less parallel.tensor"]
+    if evidence.setup.parallel.context > 1:
+        larger.append("less parallel.context")
+    if evidence.run.model.routed_experts:
+        larger.append("more parallel.expert, which gathers an expert's tokens from more ranks")
     for_model = (
-        "Give the device larger matmuls (train.micro_batch_size, model.hidden_size, less "
-        "parallel.tensor), and use its fastest train.precision and flash attention "
-        "(train.attention: fused)."
+        f"Give the device larger matmuls ({', '.join(larger)}), and use its fastest "
+        "train.precision and flash attention (train.attention: fused)."
     )
     for_loop = (
         f"Raise train.global_batch_size{evidence.for_a_new_batch}, which spreads the costs of a "

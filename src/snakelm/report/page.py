@@ -1,6 +1,7 @@
 """report.html: one file that needs no network and no scripts."""
 
 import math
+from bisect import bisect
 from typing import NamedTuple
 
 from snakelm.checkpoint.trained import describe_changes
@@ -8,17 +9,25 @@ from snakelm.config import dump_run
 from snakelm.data.tokens.summary import CorpusSummary
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.report import wording
-from snakelm.report.charts import evaluation_chart, loss_chart, scores_chart, throughput_chart
+from snakelm.report.charts import (
+    evaluation_chart,
+    loss_chart,
+    routing_chart,
+    scores_chart,
+    throughput_chart,
+)
+from snakelm.report.experts import COLLAPSED, IDLE_LOAD, relative
 from snakelm.report.held_out import leak_notices
 from snakelm.report.html import render_sections
 from snakelm.report.results import Results
-from snakelm.report.schema import EvaluationMetrics, Metrics
+from snakelm.report.schema import EvaluationMetrics, ExpertMetrics, Metrics
 from snakelm.report.scores import headlines
 
 SECTIONS = {
     "findings": "Findings",
     "questions": "Six questions",
     "loss": "Loss",
+    "experts": "Experts",
     "evaluation": "Evaluation",
     "changes": "Settings that changed",
     "data": "Data",
@@ -34,6 +43,12 @@ SECTIONS = {
 }
 _MOST_CHARTS = 12  # of scores. A group may have 60 tasks
 _MOST_LABELS = 8  # under the bars of documents' lengths
+_LOAD_LEVELS = (IDLE_LOAD, 0.5, 0.8, 1.25, 2, 4)  # at which an expert's colour changes
+
+
+class _ExpertLoad(NamedTuple):
+    times_even: float
+    level: int
 
 
 class _LengthBar(NamedTuple):
@@ -70,6 +85,10 @@ def render_page(results: Results, metrics: Metrics) -> str:
         "unfinite_steps": unfinite,
         "loss_chart": loss_chart(history, unigram_loss, changed_at) if has_losses else None,
         "scores_chart": scores_chart(history) if history.scores else None,
+        "routing_chart": routing_chart(history) if history.routing("max_expert_load") else None,
+        "expert_loads": _expert_loads(metrics.experts) if metrics.experts else [],
+        "load_levels": _LOAD_LEVELS,
+        "collapsed_from": COLLAPSED,
         "evaluation_charts": _evaluation_charts(metrics.evaluation) if metrics.evaluation else [],
         "throughput_chart": throughput_chart(history, speed) if speed else None,
         "length_bars": [_length_bars(corpus) for corpus in results.corpora],
@@ -80,6 +99,12 @@ def render_page(results: Results, metrics: Metrics) -> str:
         "changes": describe_changes(results.step_ranges),
     }
     return render_sections("report.html", "run", SECTIONS, values)
+
+
+def _expert_loads(experts: ExpertMetrics) -> list[list[_ExpertLoad]]:
+    """By layer."""
+    layers = map(relative, experts.load)
+    return [[_ExpertLoad(load, bisect(_LOAD_LEVELS, load)) for load in layer] for layer in layers]
 
 
 def _evaluation_charts(evaluation: EvaluationMetrics) -> list[str]:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from snakelm.core.files import atomic_file
-from snakelm.report.history import History
+from snakelm.report.history import ROUTING, History
 from snakelm.report.published import PUBLISHED_KEYS
 from snakelm.report.schema import METRICS_VERSION, Metrics, Row
 
@@ -55,6 +55,9 @@ def write_steps(path: Path, history: History) -> None:
     for number, scores in history.scores.items():
         rows.setdefault(number, {}).update(scores)
     kinds = _STEP_COLUMNS | {name: float for scores in history.scores.values() for name in scores}
+    for name in ROUTING:
+        for number, value in history.routing(name).items():
+            rows[number][name], kinds[name] = value, float
     _write(path, [rows[number] | {"step": number} for number in sorted(rows)], kinds, STEPS_VERSION)
 
 

@@ -93,6 +93,7 @@ class Published(Section):
                 "model": {
                     "family": self.model.family,
                     "parameters": sizes.parameters,
+                    "active_parameters": sizes.active_parameters,
                     "flops_per_sample": sizes.flops_per_sample,
                     "flops_per_sample_6n": sizes.flops_per_sample_6n,
                 },

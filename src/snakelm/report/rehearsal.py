@@ -13,14 +13,23 @@ from snakelm.config.paths import TWIN
 from snakelm.config.site import load_site
 from snakelm.core.errors import UserError
 from snakelm.data.store import DataStore
-from snakelm.hardware.mfu import Hardware, find_peak
+from snakelm.hardware.mfu import Hardware, find_peak, flop_rule
 from snakelm.plan.schema import Choice, Plan
 from snakelm.report.html import render_sections
 from snakelm.report.metrics import reporter
 from snakelm.report.published import read_published
 from snakelm.report.results import shareable
 from snakelm.report.schema import DeviceMetrics, Metrics, ModelMetrics, RehearsalMetrics
-from snakelm.report.wording import Rows, duration, figure, loss, memory, percent, rounded
+from snakelm.report.wording import (
+    Rows,
+    duration,
+    figure,
+    loss,
+    memory,
+    parameters,
+    percent,
+    rounded,
+)
 
 SECTIONS = {
     "memory": "Memory",
@@ -84,8 +93,9 @@ def _full_size(run: RunConfig, plan: Plan | None) -> ModelMetrics:
     with suppress(UserError):  # its tokenizer may not be at hand
         sizes = architecture_of_run(run, DataStore(load_site().data_folder))
         names = (*counts, "flops_per_sample_causal", "flops_per_sample_6n", "tokens_per_sample")
-        counts = {name: getattr(sizes, name) for name in names}
-    return ModelMetrics.model_validate({"family": run.model.family, **counts})
+        counts = {name: getattr(sizes, name) for name in (*names, "active_parameters")}
+    rule = flop_rule(bool(run.model.routed_experts))
+    return ModelMetrics.model_validate({"family": run.model.family, "flop_rule": rule, **counts})
 
 
 def rehearsal_tags(metrics: Metrics) -> dict[str, Any]:
@@ -145,9 +155,8 @@ def rehearsal_rows(metrics: Metrics, places: Rows) -> Rows:
     """For the terminal. `places` say where the results are."""
     assert metrics.rehearsal
     plan, rehearsal = metrics.plan, metrics.rehearsal
-    size = metrics.model.parameters
     verdicts: list[str | None] = [
-        f"{rounded(size)} parameters." if size else None,
+        f"{parameters(metrics.model, rounded)}." if metrics.model.parameters else None,
         fit_verdict(plan),
     ]
     if plan:
@@ -159,7 +168,7 @@ def rehearsal_rows(metrics: Metrics, places: Rows) -> Rows:
             better_verdict(plan, rehearsal.layouts),
             f"It needs {memory(plan.disk.peak_bytes)} of disk{besides}.",
         ]
-    ran = [f"{rounded(rehearsal.model.parameters or 0)} parameters, which really ran here."]
+    ran = [f"{parameters(rehearsal.model, rounded)}, which really ran here."]
     if train := rehearsal.train:
         final = loss(train.final_loss)
         ran.append(f"It trained {train.steps:,} steps at {train.layout}, to a loss of {final}.")

@@ -33,6 +33,8 @@ FindingKind = Literal[
     "communication",
     "slow_checkpoints",
     "padding",
+    "collapsed_router",
+    "uneven_experts",
 ]
 Severity = Literal["error", "warning", "note"]
 Topic = Literal["band", "peak", "cause", "memory", "sharing", "scaling"]
@@ -42,6 +44,7 @@ Status = Literal["fine", "attention", "not_measured"]
 class ModelMetrics(BaseModel):
     family: str
     parameters: int | None
+    active_parameters: int | None = None  # without the experts that a token is not sent to
     flops_per_sample: int | None
     flop_rule: str = FLOP_RULE
     flops_per_sample_causal: int | None = None  # with causal attention halved
@@ -144,6 +147,25 @@ class TrainMetrics(BaseModel):
     traces: list[str] = []  # profiler traces, relative to the run's folder
 
 
+class ExpertMetrics(BaseModel):
+    """The load on the routed experts, over the `steps` that end with the last saved one."""
+
+    count: int  # in each layer
+    per_token: int
+    after_step: int
+    steps: int
+    layers: list[int]  # those with a router. The next two lists have an item for each
+    load: list[list[int]]  # the tokens that each expert got
+    imbalance: list[float]  # 0 if all get as many, and 1 if all tokens go to the same experts
+    max_imbalance: float
+    max_load: float  # the busiest expert's, as a multiple of the even share
+    idle_experts: int  # of all layers, with under a tenth of the even share
+    collapsed_layers: list[int] | None  # None if the run is too short to tell
+    # With expert parallelism, and over the timed steps:
+    max_rank_load: float | None = None  # a layer's busiest rank's, as a multiple of the even share
+    estimated_wait_share: float | None = None  # of a step, for that rank, going by FLOPs
+
+
 class InferenceMetrics(BaseModel):
     prefill_ms: float
     decode_tokens_per_second: float | None
@@ -243,6 +265,7 @@ class Metrics(BaseModel):
     device: DeviceMetrics | None
     train: TrainMetrics | None
     inference: InferenceMetrics | None
+    experts: ExpertMetrics | None = None
     data: DataMetrics | None = None
     evaluation: EvaluationMetrics | None = None
     findings: list[Finding] = []  # the gravest first

@@ -20,6 +20,7 @@ from snakelm.hardware.mfu import (
     utilisation,
 )
 from snakelm.report.history import History, Throughput, read_history
+from snakelm.train.job import EARLIER_SETTINGS
 
 _TIMED_KEYS = {"steps", "global_batch_size", "micro_batch_size"}
 _TIMED_KEYS |= {"device", "precision", "attention", "recompute"}
@@ -89,11 +90,14 @@ def point_settings(run: RunConfig) -> dict[str, Any]:
 
 
 def current_outcome(folder: RunFolder, point: Point) -> PointOutcome | None:
-    """None if there is none for these settings. A key that the record lacks is no change."""
+    """None if there is none for these settings.
+
+    A key that the record lacks is no change, unless its earlier value is known.
+    """
     with suppress(UserError):
         outcome = PointOutcome.read(point.folder(folder).outcome)
-        settings = point_settings(point.run)
-        if all(outcome.settings.get(key, value) == value for key, value in settings.items()):
+        settings, recorded = point_settings(point.run), EARLIER_SETTINGS | outcome.settings
+        if all(recorded.get(key, value) == value for key, value in settings.items()):
             return outcome
     return None
 

@@ -1,7 +1,9 @@
 """Numbers and verdicts in words, the same on the page and in the terminal."""
 
+from collections.abc import Callable, Sequence
+
 from snakelm.evaluate.record import RunScore
-from snakelm.report.schema import EvaluationMetrics, Metrics, TrainMetrics
+from snakelm.report.schema import EvaluationMetrics, Metrics, ModelMetrics, TrainMetrics
 
 Rows = list[tuple[str, str]]  # for the terminal: a label, which may be empty, and its text
 
@@ -25,6 +27,21 @@ def rounded(value: int) -> str:
     """As in `13.1B`."""
     size, suffix = next(((s, p) for s, p in _COUNTS if value >= s), (1, ""))
     return f"{figure(value / size)}{suffix}"
+
+
+def parameters(model: ModelMetrics, words: Callable[[int], str] = whole) -> str:
+    """As in `30.5B parameters (3.35B active)`."""
+    total, active = model.parameters or 0, model.active_parameters
+    sparse = f" ({words(active)} active)" if active and active < total else ""
+    return f"{words(total)} parameters{sparse}"
+
+
+def numbered(noun: str, numbers: Sequence[int], most: int = 8) -> str:
+    """As in `layers 0, 2 and 5`."""
+    *first, last = map(str, numbers)
+    if len(numbers) > most:
+        first, last = first[: most - 1], f"{len(numbers) - most + 1} more"
+    return f"{noun}s {', '.join(first)} and {last}" if first else f"{noun} {last}"
 
 
 def score(value: float | None) -> str:

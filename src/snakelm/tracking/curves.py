@@ -9,6 +9,7 @@ from snakelm.hardware.monitor import FIGURES
 from snakelm.tracking.store import POINTS_PER_BATCH, Point, StoredRun
 
 SCORES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+ROUTING = ("balance_loss", "max_expert_load", "max_rank_load")
 # Event fields and the metrics they become. The first of each stands for the whole event.
 _METRICS = {
     "step": {
@@ -22,6 +23,7 @@ _METRICS = {
             "compute_seconds",
             "loss_scale",
             "skipped",
+            *ROUTING,
         )
     },
     "validation": {name: name for name in ("val_loss", *SCORES)},
@@ -29,7 +31,7 @@ _METRICS = {
     "devices": {name: f"device_{name}" for name in FIGURES},
 }
 ALL_CURVES = frozenset(name for names in _METRICS.values() for name in names.values())
-MAIN_CURVES = frozenset({"loss", "val_loss", "samples_per_second", *SCORES})
+MAIN_CURVES = frozenset({"loss", "val_loss", "samples_per_second", *SCORES, *ROUTING})
 # A step repeated on another layout differs by rounding, which is no news.
 _SAME_WITHIN = 1e-3
 _SENT_UNTIL = "snakelm.curves_until"

@@ -20,6 +20,7 @@ _FIGURES = {
 }
 _GROUPS = ("step_parts", "probe", "memory")  # of `train`
 _OTHER_GROUPS = ("node", "data", "sweep", "predicted", "prediction_error", "evaluation")
+_OF_EXPERTS = ("max_imbalance", "max_load", "idle_experts", "max_rank_load", "estimated_wait_share")
 _SWEEP_FIGURES = ("e2e_time", "p_whole", "p_train", "p_core", "mfu", "scaling_efficiency")
 _OF_A_SCORE = ("standard_error", "examples", "chance")
 _DATA_FIGURES = ("documents", "tokens", "bytes_per_token", "replaced_surrogates", "epochs")
@@ -27,7 +28,7 @@ _DATA_FIGURES = ("documents", "tokens", "bytes_per_token", "replaced_surrogates"
 
 def report_figures(results: Mapping[str, Any], stored: Iterable[str]) -> dict[str, Any]:
     """Those among the `stored` names that an earlier report gave, and this does not, are None."""
-    figures = _forgotten(stored, (*_GROUPS, *_OTHER_GROUPS))
+    figures = _forgotten(stored, (*_GROUPS, *_OTHER_GROUPS, "experts"))
     for part, keys in _FIGURES.items():
         figures |= {key: (results.get(part) or {}).get(key) for key in keys}
     for group in _GROUPS:
@@ -35,6 +36,10 @@ def report_figures(results: Mapping[str, Any], stored: Iterable[str]) -> dict[st
         figures |= {f"{group}.{key}": value for key, value in values.items()}
     for node in (results.get("train") or {}).get("nodes", []):
         figures |= {f"node.{_word(node['host'])}.{key}": node[key] for key in FIGURES}
+    if experts := results.get("experts"):
+        figures |= {f"experts.{key}": experts[key] for key in _OF_EXPERTS}
+        for layer, imbalance in zip(experts["layers"], experts["imbalance"], strict=True):
+            figures[f"experts.imbalance.{layer}"] = imbalance
     for row in (results.get("sweep") or {}).get("rows", []):
         figures |= {f"sweep.{row['name']}.{key}": row.get(key) for key in _SWEEP_FIGURES}
     for key, each in (results.get("prediction") or {}).get("figures", {}).items():

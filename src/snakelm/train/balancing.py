@@ -65,6 +65,7 @@ class LoadBalancer:
         self._mesh, self._state, self._coefficient = mesh, state, coefficient
         self.layers = list(architecture.spec.experts)
         self._experts = architecture.config.routed_experts
+        self._per_token = architecture.spec.experts[self.layers[0]].per_token
         self._recent: deque[np.ndarray] = deque(maxlen=RECENT_STEPS)
         self._sums = torch.zeros(
             len(self.layers), 2, self._experts, dtype=torch.float64, device=mesh.device
@@ -103,17 +104,25 @@ class LoadBalancer:
         self._state.expert_load = self._recent[-1].tolist()
         self._slopes = self._slopes_from(self._state.expert_load)
         shares = self._experts * _shares(load)
-        return {
+        figures = {
             "balance_loss": float((shares * _shares(probabilities)).sum(1).mean()),
             "max_expert_load": float(shares.max()),  # as a multiple of the mean
         }
+        if (ranks := self._mesh.layout.expert) > 1:  # each layer waits for its own busiest rank
+            by_rank = shares.reshape(len(shares), ranks, -1).mean(2)
+            figures["max_rank_load"] = float(by_rank.max(1).mean())
+        return figures
 
     def recent_load(self) -> dict[str, Any] | None:
         """For the journal's `experts`."""
         if not self._recent:
             return None
-        load = np.sum(self._recent, 0).tolist()
-        return {"steps": len(self._recent), "layers": self.layers, "load": load}
+        return {
+            "steps": len(self._recent),
+            "per_token": self._per_token,
+            "layers": self.layers,
+            "load": np.sum(self._recent, 0).tolist(),
+        }
 
 
 def _shares(sums: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from snakelm.hardware.device import peak_memory, synchronize
 from snakelm.hardware.monitor import FIGURES, DeviceMonitor, Usage, UsageCollector, combine
 from snakelm.models.architecture import Example
 from snakelm.parallel.clock import PARTS, Part
-from snakelm.parallel.stages import rank_flops
+from snakelm.parallel.stages import rank_flops, rank_layers
 from snakelm.train.trainer import ReadSamples, Trainer
 
 
@@ -127,7 +127,8 @@ class Meter:
         if self._mesh.rank:
             return {}
         recompute = self._run.train.recompute
-        return {
+        basis: dict[str, Any] = {
+            "active_parameters": architecture.active_parameters,
             "flops_per_sample_causal": architecture.flops_per_sample_causal,
             "flops_per_sample_6n": architecture.flops_per_sample_6n,
             "hardware_flops_per_sample": architecture.hardware_flops_per_sample(recompute),
@@ -135,6 +136,13 @@ class Meter:
             "stage_flops": rank_flops(architecture, layout),
             "rank_hosts": self._hosts,
         }
+        if experts := next(iter(architecture.spec.experts.values()), None):
+            # Of the routed experts of one layer, and counted as `stage_flops` are.
+            flops = experts.per_token * experts.expert.flops(architecture.config.seq_length)
+            stages = rank_layers(architecture, layout)
+            routed = [[n for n in layers if n in architecture.spec.experts] for layers in stages]
+            basis |= {"expert_flops": flops, "stage_expert_layers": routed}
+        return basis
 
     def memory(self) -> dict[str, list[int]]:
         """Each rank's peak so far, and what its device or host has. Every rank must call it."""
