@@ -94,6 +94,7 @@ bench: .venv/bench-installed .venv-llama-server/bin/llama-server
 	$(BIN)/python benchmarks/long_context.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/muon.py
 	$(BIN)/python benchmarks/decoding.py --rounds $(ROUNDS)
+	$(BIN)/python benchmarks/experts_decoding.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/evaluation.py
 	$(BIN)/python benchmarks/serving.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/busy.py --rounds $(ROUNDS)
