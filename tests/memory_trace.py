@@ -37,13 +37,13 @@ def reach_without_values(mask, rows, keys):
     return min(rows.stop, keys) if mask.causal and mask.context is None else keys
 
 
-def even_routing(run):
-    """Only the experts' numbers of rows are read in a step: by expert, or by rank."""
+def routing(run, load):
+    """A step reads only numbers of rows: those sent to and by each rank, or each expert's."""
     tokens = run.micro_batch_size * run.model.seq_length // run.parallel.context
 
     def tolist(sizes):
-        rows = tokens * run.model.experts_per_token
-        return np.full(sizes.shape, rows // sizes.shape[-1]).tolist()
+        each = np.full(sizes.shape, tokens * run.model.experts_per_token // sizes.shape[-1])
+        return (each * [[1], [load]] if sizes.dim() == 2 else each * load).tolist()
 
     return patch.object(FakeTensor, "tolist", tolist) if run.model.routed_experts else nullcontext()
 
@@ -74,8 +74,10 @@ def fake_mesh(layout, pipeline_rank):
         dist.destroy_process_group()
 
 
-def trace_training(run, architecture, precision, attention, pipeline_rank=0, grouped_matmul=False):
-    """The peak bytes in tensors during a step."""
+def trace_training(
+    run, architecture, precision, attention, pipeline_rank=0, grouped_matmul=False, load=1
+):
+    """The peak bytes in tensors during a step. The rank gets `load` times its share of rows."""
     fake = FakeTensorMode(allow_non_fake_inputs=True)
 
     def to_fake(stage, device):  # FSDP2 shards on the meta device, outside the mode
@@ -101,7 +103,7 @@ def trace_training(run, architecture, precision, attention, pipeline_rank=0, gro
             for seed in range(run.micro_batches):
                 parts = {key: values.clone() for key, values in examples.items()}
                 batches.append(MicroBatch(parts.pop("tokens"), parts.pop("labels"), seed, parts))
-            with patch.object(AttentionMask, "reach", reach_without_values), even_routing(run):
+            with patch.object(AttentionMask, "reach", reach_without_values), routing(run, load):
                 model.backward(batches, 1.0)
             optimizer.update(1e-3, 1.0, 0)
     return storages.peak

@@ -58,6 +58,17 @@ def test_flops_are_those_that_pytorch_counts_in_our_models(sizes):
     assert counted(lambda: model.logits(model(tokens, **parts))) == architecture.flops_per_sample
 
 
+def test_only_the_chosen_experts_count():
+    """On real tensors, since the router decides the matmuls' sizes."""
+    experts = {"experts": 6, "expert_ffn_size": 20, "shared_experts": 2, "mlp_bias": False}
+    architecture = architecture_of(ModelConfig(**LLAMA | experts))
+    mixture = architecture.build().to_empty(device="cpu").blocks["0"].mlp
+    for parameter in mixture.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    x = torch.randn(1, 24, 32, requires_grad=True)
+    assert counted(lambda: mixture(x, None, None)) == 3 * architecture.spec.experts[0].flops(24)
+
+
 def test_t5_small_costs_what_it_does_in_transformers():
     ours = architecture_of(ModelConfig(**T5_SMALL, target_length=128))
     with torch.device("meta"):

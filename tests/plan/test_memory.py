@@ -26,6 +26,9 @@ UNTIED_T5 = {"family": "t5", "tied_head": False, "vocab_size": 64000, "seq_lengt
 INTERLEAVED = {"pipeline": 2, "schedule": "interleaved"}
 LLAMA = {"family": "llama", "kv_heads": 2}
 QWEN = LLAMA | {"qk_norm": True, "head_dim": 64, "sliding_window": 100, "full_attention_layers": 1}
+EXPERTS = LLAMA | {"experts": 4, "ffn_size": 512}
+WIDE_EXPERTS = EXPERTS | {"hidden_size": 1024, "ffn_size": 2048, "seq_length": 64}
+EXPERT_2 = {"data": 4, "expert": 2}
 
 
 def recipe(name):
@@ -59,8 +62,9 @@ def assert_matches_trace(run, precision, attention, ranks=None):
         (small({"family": "glm"}, {"data": 2, "tensor": 2, "pipeline": 2}), "fp16", "plain"),
         (small({"family": "t5", "layers": 1}, {"data": 4, "zero": 3}), "bf16", "plain"),
         (small(QWEN, {}), "fp32", "fused"),
+        (small(EXPERTS, EXPERT_2 | {"context": 2, "zero": 2}, micro_batches=1), "bf16", "fused"),
     ],
-    ids=["dropout", "logits", "glm-3d", "t5-zero3", "llama"],
+    ids=["dropout", "logits", "glm-3d", "t5-zero3", "llama", "experts-context"],
 )
 def test_training_matches_a_trace(run, precision, attention):
     assert_matches_trace(run, precision, attention)
@@ -91,6 +95,33 @@ def test_training_matches_a_trace(run, precision, attention):
 )
 def test_other_layouts_match_a_trace(run, precision, attention):
     assert_matches_trace(run, precision, attention)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("run", "precision", "attention"),
+    [
+        (small(EXPERTS | {"shared_experts": 1, "dense_layers": [0]}, {}), "fp32", "fused"),
+        (small(EXPERTS, EXPERT_2 | {"tensor": 2, "sequence": True}, 2, 1, True), "bf16", "plain"),
+        (small(WIDE_EXPERTS, EXPERT_2 | {"zero": 3}), "bf16", "fused"),
+        (small(WIDE_EXPERTS, EXPERT_2 | {"zero": 1, "pipeline": 2}), "bf16", "fused"),
+        (small(WIDE_EXPERTS, EXPERT_2, 1, 1).replace(train={"optimizer": "muon"}), "fp32", "fused"),
+        (small(LLAMA, {"context": 4, "zero": 1}, 2, 1, recompute=True), "bf16", "fused"),
+        (small({"family": "glm"}, {"context": 2, "pipeline": 2}), "fp32", "plain"),
+    ],
+)
+def test_experts_and_context_match_a_trace(run, precision, attention):
+    assert_matches_trace(run, precision, attention)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("grouped", "load"), [(True, 1), (False, 2)])
+def test_a_grouped_matmul_and_a_rank_with_all_the_tokens_match_a_trace(grouped, load):
+    run = small(WIDE_EXPERTS if grouped else EXPERTS, EXPERT_2, micro_batches=1)
+    architecture = architecture_of_run(run)
+    planned = training_memory(run, architecture, "bf16", "fused", "cpu", grouped, load)
+    traced = trace_training(run, architecture, "bf16", "fused", 0, grouped, load)
+    assert planned.tensor_bytes == pytest.approx(traced, rel=0.05)
 
 
 @pytest.mark.slow
@@ -131,6 +162,7 @@ def test_real_ranks_hold_what_was_planned():
         (QWEN, "fp32", 200, {"beams": 3}),
         (LLAMA, "fp32", 200, {"tensor": 4}),
         (LLAMA, "fp32", 8, {"quantize": "int4"}),
+        (EXPERTS | {"layers": 2, "shared_experts": 1}, "fp32", 100, {}),
         pytest.param(SMOLLM2, "fp32", 128, {"greedy": True}, marks=pytest.mark.slow),
     ],
 )

@@ -10,12 +10,13 @@ from torch.distributed.pipelining import ScheduleInterleaved1F1B
 from torch.utils.flop_counter import FlopCounterMode
 
 from snakelm.checkpoint.sizing import architecture_of_run, find_run_file
-from snakelm.config import load_run, parse_run
+from snakelm.config import ParallelConfig, load_run, parse_run
 from snakelm.core.errors import UserError
 from snakelm.hardware.diagnosis import AllReduce, Device, Diagnosis, KernelRates, Passes, RankResult
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.kernels.newton_schulz import orthogonalize
 from snakelm.plan.machine import find_machine
+from snakelm.plan.network import Network
 from snakelm.plan.pipeline import StageTime, finishing_times, turns_of
 from snakelm.plan.planner import plan_run
 from snakelm.plan.rates import Rates
@@ -126,6 +127,64 @@ def test_ranks_that_share_a_kv_head_exchange_the_qkv_matmuls_output(ideal):
     )
     outputs = 4 * 8 * 64 * (4 + 2) * 16 * 4  # of all layers and samples
     assert shared - own == pytest.approx((0.5 + 1) * outputs / BUS)  # a gather and a reduction
+
+
+def with_experts(experts=4, **sections):
+    return small("llama").replace(model={"experts": experts}).replace(**sections)
+
+
+@pytest.mark.parametrize("layout", [{}, {"data": 2, "expert": 2}, {"context": 2}], ids=str)
+def test_ranks_share_the_chosen_experts_matmuls(ideal, layout):
+    run = with_experts(parallel=layout).replace(model={"shared_experts": 1})
+    flops = 8 * architecture_of_run(run).flops_per_sample + scoring_again(run)
+    assert ideal(run).step_parts.compute == pytest.approx(flops / FLOPS / run.parallel.ranks)
+
+
+def test_tokens_travel_to_their_experts_whose_gradients_then_stay(ideal):
+    run = with_experts(parallel={"data": 2, "expert": 2})
+    weights = architecture_of_run(run).weights.values()
+    common = 4 * sum(math.prod(weight.shape) for weight in weights if not weight.of_expert)
+    rows = 4 * 4 * 64 * 2 * 64 * 4  # of all layers, for a rank's samples
+    assert ideal(run).step_parts.communication == pytest.approx((common + 4 * rows / 2) / BUS)
+
+
+@pytest.mark.parametrize(("kv_heads", "sent_heads"), [(4, 16), (2, 12), (1, 12)])
+def test_context_ranks_trade_tokens_for_heads(ideal, kv_heads, sent_heads):
+    run = small("llama", parallel={"context": 2}).replace(model={"kv_heads": kv_heads})
+    gradients, heads = 4 * architecture_of_run(run).parameters, 4 * 8 * 32 * sent_heads * 16 * 4
+    assert ideal(run).step_parts.communication == pytest.approx((gradients + 2 * heads / 2) / BUS)
+
+
+def test_an_all_to_all_between_nodes_shares_the_nodes_link(tmp_path):
+    link = AllReduce(ranks=8, message_bytes=1, bus_bytes_per_second=1e6, latency_seconds=0)
+    machine = find_machine("Z100", doctor=examined(tmp_path / "d", 4, "Z100", "hip", between=link))
+    rates = Rates(machine.holding(small()), "fp16", 1)
+    inner = Network(rates, ParallelConfig(data=8, expert=4))
+    outer = Network(rates, ParallelConfig(data=4, expert=4, tensor=2))
+    assert inner.all_to_all(["expert"], 400) == pytest.approx(300 / BUS)
+    assert outer.all_to_all(["expert"], 400) == pytest.approx(4 * 200 / 1e6)
+    # Each of a node's ranks has other experts, and so is in another ring.
+    assert inner.link(["data"]).bytes_per_second == 1e6 / 4
+
+
+def test_a_loop_over_many_experts_waits_for_the_host():
+    def plan(precision, experts):
+        run = with_experts(experts, train={"precision": precision})
+        return plan_run(run, find_machine("H100"))
+
+    assert "a loop" in " ".join(plan("fp16", 4).assumptions)
+    assert "a grouped matmul" in " ".join(plan("bf16", 4).assumptions)
+    looped, grouped = (plan(each, 128).training.step_parts.compute for each in ("fp16", "bf16"))
+    assert looped > 1.5 * grouped
+
+
+def test_a_plan_says_what_it_assumes_of_the_router():
+    run = with_experts(16, parallel={"data": 4, "expert": 4}, inference={"prompts": ["a"] * 8})
+    said = " ".join(plan_run(run, find_machine("cpu")).assumptions)
+    assert "twice its share needs" in said and "4 times its share" in said
+    chosen = torch.rand(4000, 8, 16, generator=torch.Generator().manual_seed(0)).topk(2).indices
+    seen = torch.zeros(4000, 16).scatter_(1, chosen.flatten(1), 1).sum(1).mean()
+    assert f"reads {seen:.3g} of a layer's 16" in said
 
 
 def test_tiles_before_a_window_take_no_time(ideal):
