@@ -1,6 +1,7 @@
 """Mixtures of experts in each format. `mixtral` and `qwen3_moe` are held against transformers."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -10,13 +11,16 @@ from checkpoint.foreign import assert_refused, assert_same, weights_in
 from checkpoint.llama_ranks import training_differences
 from checkpoint.test_convert import edit_config, tensors_in
 from checkpoint.test_llama_format import IDS, expect, own, read
+from infer.tiny_model import byte_tokenizer
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from train.test_weights_alone import Work
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from snakelm.checkpoint.convert import convert, export_format
 from snakelm.checkpoint.detect import find_model
 from snakelm.core.errors import UserError
 from snakelm.launch.torchrun import run_on_ranks
+from snakelm.steps import convert as convert_step
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +60,24 @@ def test_an_export_is_the_source_bit_for_bit(folders, tmp_path, name):
     assert not any(problems.values())
     assert model.config.router_aux_loss_coef == 0.03
     assert_same(model(IDS[:, :-1]).logits, torch.load(source / "expected.pt")["logits"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_a_run_with_only_weights_tunes_the_model(folders, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    work, source = Work(tmp_path), shutil.copytree(folders[name], tmp_path / "source")
+    byte_tokenizer().save(source)
+    work.write(source)
+    work.train()
+    convert_step.run_step(work.load(), work.folder, work.store)
+    assert find_model(work.folder.model).read_config() == find_model(source).read_config()
+    before, after = tensors_in(source), tensors_in(work.folder.model)
+    assert before.keys() == after.keys()
+    assert not any(before[key].equal(after[key]) for key in before if key.endswith("gate.weight"))
+    assert AutoConfig.from_pretrained(work.folder.model).router_aux_loss_coef == 0.03
+    ids = AutoTokenizer.from_pretrained(work.folder.model).encode("e\u0301 12")
+    assert ids == byte_tokenizer().encode("e\u0301 12")  # and not by Qwen's rules
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])

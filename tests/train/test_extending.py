@@ -17,6 +17,7 @@ from snakelm.checkpoint.detect import find_model
 from snakelm.config import ModelConfig, dump_run, load_run
 from snakelm.core.errors import UserError
 from snakelm.steps import convert as convert_step
+from snakelm.steps.evaluated import models_of
 from snakelm.steps.pretrain import prepare_and_train
 from snakelm.train.job import check_resumable, flat_settings
 
@@ -61,6 +62,7 @@ def assert_says_so(export):
     assert json.loads((export / "generation_config.json").read_text())["max_length"] == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_spelt_out", [False, True])
 def test_the_export_has_our_logits_beyond_the_old_context(work, released, is_spelt_out):
     spelt_out(work, released, **LONGER) if is_spelt_out else work.write(released, model=LONGER)
@@ -80,7 +82,12 @@ def test_the_export_has_our_logits_beyond_the_old_context(work, released, is_spe
     theirs = AutoModelForCausalLM.from_pretrained(work.folder.model)(ids).logits
     torch.testing.assert_close(theirs, ours.logits(ids)[..., :257], atol=1e-4, rtol=0)
 
+    scored = models_of(work.load("evaluate.starting_weights=true"), work.folder, work.store, print)
+    first, last = (model.open().architecture.config for model in scored.values())
+    assert (first.shape, first.context_length) == (last.shape, 64)
 
+
+@pytest.mark.slow
 def test_keys_that_are_left_to_the_weights_stay_and_null_removes_one(work, released):
     work.write(released, model={"seq_length": 32})
     assert work.load().model.model_dump(include=set(ROTARY), exclude_defaults=True) == ROTARY
@@ -92,6 +99,7 @@ def test_keys_that_are_left_to_the_weights_stay_and_null_removes_one(work, relea
     assert (config["rope_scaling"], config["rope_parameters"]["rope_type"]) == (None, "default")
 
 
+@pytest.mark.slow
 def test_tuning_on_chats_keeps_the_new_limit_when_it_resumes(work, released, tmp_path):
     chats = {"source": write_chats(tmp_path / "chats.jsonl", conversations(20)), "chat": True}
     work.write(released, model={"seq_length": 96}, data=chats | {"split": "80,20"})
@@ -125,6 +133,7 @@ def test_learned_positions_cannot_be_extended(work, tmp_path, key):
         work.load()
 
 
+@pytest.mark.slow
 def test_glm_gets_a_longer_context_in_each_of_its_formats(work, tmp_path):
     convert(RandomWeights(GLM).save(tmp_path / "native"), tmp_path / "glm", "sat")
     work.write(tmp_path / "glm", model={"seq_length": 64})

@@ -89,6 +89,7 @@ def dump_run(run: RunConfig) -> str:
     """The run with every default written out, as YAML that `load_run` reads.
 
     Those of `inference` are not, since a model's own settings or a glm_config.ini come first.
+    Nor are those that `RunConfig.values` leaves out.
     A URL with a password or a query is read back whole only after `keep_secrets`.
     """
     inference = run.inference.model_dump(exclude_unset=True)

@@ -30,6 +30,8 @@ class WeightSource(Protocol):
 class StoredModel(WeightSource, Protocol):
     """Files of weights. `read` expands those that are stored quantised."""
 
+    architecture: Architecture  # another with the same weights may take its place
+
     @property
     def quantization(self) -> Literal["int8", "int4"] | None: ...
 

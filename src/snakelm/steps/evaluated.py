@@ -12,6 +12,7 @@ from snakelm.checkpoint.trained import Trained
 from snakelm.config import ModelConfig, RunConfig, RunFolder
 from snakelm.config.evaluate import TEST_SHARE
 from snakelm.config.generation import Generation
+from snakelm.config.model import Role
 from snakelm.core.errors import UserError
 from snakelm.data.store import DataStore
 from snakelm.data.tokens.indexed import TokenFile, has_token_files, joint_fingerprint
@@ -51,7 +52,7 @@ def models_of(
 
 
 class _Starting(FoundModel):
-    """The weights of step 0, with the tokenizer and end tokens that the run went on to use."""
+    """The weights of step 0, with the tokenizer, end tokens and context that the run gave them."""
 
     def __init__(
         self, result: FoundModel, config: ModelConfig, stored: FoundModel | None, seed: int
@@ -71,9 +72,14 @@ class _Starting(FoundModel):
     def open(self) -> "StoredModel":
         from snakelm.models.weights import InitialWeights
 
-        if self._stored:
-            return self._stored.open()
-        return InitialWeights(architecture_of(self._config), self._seed)
+        config = self._config
+        if not self._stored:
+            return InitialWeights(architecture_of(config), self._seed)
+        stored = self._stored.open()
+        keys = {key: getattr(config, key) for key in config.keys_of(Role.POSITIONS)}
+        keys["max_positions"] = config.context_length
+        stored.architecture = architecture_of(stored.architecture.config.model_copy(update=keys))
+        return stored
 
 
 def _starting_model(
