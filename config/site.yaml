@@ -36,12 +36,15 @@ nodes:
   k100_ai:
     device: K100_AI
     count: 8
+  bw1000:
+    device: BW1000
+    count: 8
 
 placement:
   cpu_steps: cpu # decompress, preprocess, convert
   device_steps: default # pretrain, sweeps, gemm_profile, inference, evaluate
   # Other classes for the device steps of some runs.
-  runs: {glm_130b: large, t5_small: large, llama_7b: k100_ai}
+  runs: {glm_130b: large, t5_small: large, llama_7b: k100_ai, qwen3_30b_a3b: bw1000}
 
 stop_margin_minutes: 15 # training saves and stops this long before a job's time limit
 doctor_from_nodes: 4 # a run of this many nodes is preceded by a short `doctor` job

@@ -34,6 +34,9 @@ def plan(
     top: Annotated[int, _count("How many of the search's results to give.")] = 10,
     gemm_profile: Annotated[Path | None, _file("A GEMM profile of that device")] = None,
     doctor: Annotated[Path | None, _file("What `snakelm doctor --out` wrote there")] = None,
+    uncalibrated: Annotated[
+        bool, typer.Option("--uncalibrated", help="Leave out the step times of earlier runs.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     data_dir: DataDir = Path("data"),
 ) -> None:
@@ -69,6 +72,8 @@ def plan(
     machine = find_machine(
         device, folder, per_node=devices_per_node, profile=gemm_profile, doctor=doctor
     )
+    if not uncalibrated:
+        machine = machine.with_step_times(store)
     if nodes:
         if (per_node := machine.holding(run).device.per_node) is None:
             raise UserError("on CPUs, give --devices for the ranks, or else --devices-per-node too")

@@ -1,6 +1,7 @@
 """A run's twin: small enough for any CPU, with the same family and kinds of parallelism."""
 
 import json
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,8 @@ from snakelm.config.run import RunConfig
 _WAYS = 2  # of each kind of parallelism that the run has at all
 _MICRO_BATCH = 2
 _STEPS = 12
+_MOST_RANKS = 8
+_TRAIN_KEYS = {"recompute", "document_masks", "z_loss", "balance_loss", "optimizer"}
 
 
 def twin_of(run: RunConfig) -> RunConfig:
@@ -19,8 +22,9 @@ def twin_of(run: RunConfig) -> RunConfig:
 
     The twin of a run that only generates trains too, to have a model to convert.
     """
-    parallel = run.parallel.model_dump(include={"zero", "sequence", "schedule"})
-    parallel |= _narrowed(run.parallel.model_dump(include={"data", "tensor", "pipeline"}))
+    parallel, experts = _layout_of(run), run.model.fewest_experts(_WAYS)
+    if experts:  # an odd number would not divide among the ranks
+        experts["experts"] += experts["experts"] % parallel["expert"]
     has_many = run.trains and (run.micro_batches > 1 or run.parallel.pipeline > 1)
     interleaves = run.parallel.stages > run.parallel.pipeline
     pairs = run.data and run.data.pairs and {"lead_sentences": 1, "prefix": "summarize: "}
@@ -30,6 +34,7 @@ def twin_of(run: RunConfig) -> RunConfig:
     inference |= _narrowed(run.inference.model_dump(include={"tensor", "pipeline", "beams"}))
     values: dict[str, Any] = {
         "model": run.model.without_sizes()
+        | experts
         | {
             "layers": _WAYS * (1 + interleaves),
             "hidden_size": 64,
@@ -44,7 +49,7 @@ def twin_of(run: RunConfig) -> RunConfig:
             "lr": 3e-3,
             "device": "cpu",
             "precision": "fp32",
-            **run.train.model_dump(include={"recompute", "document_masks", "z_loss", "optimizer"}),
+            **run.train.model_dump(include=_TRAIN_KEYS),
             "eval_batches": 1,
         },
         "parallel": parallel,
@@ -57,6 +62,16 @@ def twin_of(run: RunConfig) -> RunConfig:
         values["evaluate"] = kept | _narrowed(layout) | {"test_tokens": 4 * length}
         values["data"]["split"] = "90,9,1"
     return parse_run(values, "the rehearsal's twin")
+
+
+def _layout_of(run: RunConfig) -> dict[str, Any]:
+    """Where all axes together take too many ranks, DP goes, or TP if the experts need DP."""
+    ways = _narrowed(run.parallel.model_dump(include=set(run.parallel.axes)))
+    if math.prod(ways.values()) // ways["expert"] > _MOST_RANKS:
+        ways["tensor" if ways["expert"] > 1 else "data"] = 1
+    kept = run.parallel.model_dump(include={"zero", "schedule"})
+    is_dropped = ways["tensor"] == 1 < run.parallel.tensor
+    return ways | kept | {"sequence": run.parallel.sequence and not is_dropped}
 
 
 def _narrowed(ways: dict[str, Any]) -> dict[str, int]:

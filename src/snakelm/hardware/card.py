@@ -1,12 +1,23 @@
 """A device as PyTorch shows it, and what may be asked of it."""
 
 import os
+import platform
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from snakelm.config import Precision
 from snakelm.core.ranks import DEVICE_VARIABLE
 from snakelm.hardware.table import DeviceSpec, find_device, read_devices
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return f"{platform.machine()} CPU"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import ctypes
 import gc
 import mmap
 import os
-import platform
 import re
 import time
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from snakelm.core.console import warn
 from snakelm.core.errors import UserError
 from snakelm.core.ranks import DEVICE_VARIABLE, Rank, has_accelerator_driver, host_name
 from snakelm.core.stop import SCRATCH_VARIABLE
-from snakelm.hardware.card import Card
+from snakelm.hardware.card import Card, processor_name
 from snakelm.hardware.table import full_name
 from snakelm.hardware.visibility import VISIBILITY_VARIABLES, corrected_masks, mask_conflict
 
@@ -120,7 +119,7 @@ def device_type(device: torch.device) -> str:
 
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
-        return Card(_processor_name(), is_cpu=True)
+        return Card(processor_name(), is_cpu=True)
     shown = torch.cuda.get_device_properties(device.index)
     if not torch.version.hip:
         return Card(shown.name, is_ampere=shown.major >= 8)
@@ -130,14 +129,6 @@ def card_of(device: torch.device) -> Card:
 
 def device_name(device: torch.device) -> str:
     return card_of(device).name
-
-
-def _processor_name() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return f"{platform.machine()} CPU"
 
 
 def peak_memory(device: torch.device) -> tuple[int, int]:

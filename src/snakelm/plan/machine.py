@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,14 +13,17 @@ from snakelm.config import Precision, RunConfig, RunFolder
 from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig, load_site
 from snakelm.core.errors import UserError
+from snakelm.core.ranks import current_rank
+from snakelm.data.store import DataStore
 from snakelm.hardware.accelerators import accelerator_name, count_accelerators
-from snakelm.hardware.card import Card
+from snakelm.hardware.card import Card, processor_name
 from snakelm.hardware.diagnosis import Diagnosis
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.hardware.precision import inference_precision, training_precision
 from snakelm.hardware.table import DeviceSpec, find_device, read_devices
 from snakelm.models import may_overflow_fp16
 from snakelm.plan.schema import PlannedDevice
+from snakelm.plan.step_times import STEP_TIMES_FOLDER, StepTimes, read_step_times
 
 CPU = "cpu"
 ITEM_BYTES: dict[Precision, int] = {"fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2}
@@ -36,6 +39,7 @@ class Machine:
     diagnosis: Diagnosis | None = None
     notes: tuple[str, ...] = ()  # on measurements that were left out, and on the nodes
     is_node_size_assumed: bool = False
+    step_times: tuple[StepTimes, ...] = ()  # of real runs on such devices, the newest first
 
     @property
     def is_cpu(self) -> bool:
@@ -43,9 +47,28 @@ class Machine:
 
     @property
     def cores(self) -> int:
-        cores = psutil.cpu_count(logical=False) or 1
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-        return min(cores, allowed)
+        return _usable_cores()
+
+    def with_step_times(self, store: DataStore, before: float = math.inf) -> "Machine":
+        """With those of the attempts that began on such devices before that Unix time."""
+        ranks = self.diagnosis.ranks if self.diagnosis else []
+        processor = ranks[0].device.name if ranks else processor_name()
+
+        @cache
+        def is_alike(name: str, cores: int | None) -> bool:
+            if self.is_cpu:
+                is_elsewhere = cores is not None and processor != processor_name()
+                return name == processor and (is_elsewhere or cores == training_cores())
+            return find_device(name) == self.spec if self.spec else name == self.device.name
+
+        kept = read_step_times(store.root / STEP_TIMES_FOLDER)
+        alike = (t for t in kept if t.started < before and is_alike(t.device_name, t.cores))
+        return replace(self, step_times=tuple(alike))
+
+    def has_peak(self, precision: Precision) -> bool:
+        """In the table, or as a measured ceiling."""
+        listed = self.spec and self.spec.peak_flops(precision)
+        return bool(listed or (self.profile and precision in self.profile.ceiling_flops))
 
     def holding(self, run: RunConfig) -> "Machine":
         """Where nobody gave a node's size, it is taken to hold the run's tensor-parallel groups."""
@@ -93,6 +116,18 @@ class Machine:
         measured = {*ceilings, *(precision for rank in ranks for precision in rank.gemm_flops)}
         has_tf32 = "tf32" in (self.spec.tflops if self.spec else measured)
         return Card(self.device.name, is_ampere=has_tf32, is_cpu=self.is_cpu)
+
+
+def _usable_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    return min(cores, allowed)
+
+
+def training_cores() -> int:
+    """That the ranks of this host would keep busy, if they were started as this process was."""
+    threads, cores = os.environ.get("OMP_NUM_THREADS", ""), _usable_cores()
+    return min(cores, int(threads) * current_rank().local_count) if threads.isdecimal() else cores
 
 
 def find_machine(

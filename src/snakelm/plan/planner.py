@@ -7,6 +7,7 @@ from snakelm.checkpoint.sizing import architecture_of_run, known_context
 from snakelm.config import RunConfig
 from snakelm.data.store import DataStore
 from snakelm.models import Architecture
+from snakelm.plan.calibration import Calibration
 from snakelm.plan.disk import disk_use
 from snakelm.plan.holdings import stage_layers
 from snakelm.plan.machine import Machine
@@ -21,6 +22,10 @@ _NOTABLE_SHARE = 0.2  # of a step
 _LEFT_OUT = (
     "Times leave out start-up, reading data, validation and checkpoints, and take the devices and "
     "the network to be the job's alone."
+)
+_CALIBRATED = (
+    "The times from these rates are then corrected by how they held for the most similar real "
+    "runs. `snakelm plan --uncalibrated` leaves that out."
 )
 _OVERLAP = (
     "Data-parallel traffic hides behind the pass beside it, except a pipeline's reduction. "
@@ -44,8 +49,10 @@ def plan_run(
         )
     training = None
     if run.trains:
-        training = plan_training(run, StepModel(run, architecture, machine), assumptions)
-        assumptions.append(_LEFT_OUT)
+        calibration = Calibration(run, StepModel(run, architecture, machine))
+        training = plan_training(run, calibration, assumptions)
+        assumptions += [_CALIBRATED] if training.corrections else []
+        assumptions += [*calibration.notes, _LEFT_OUT]
     inference = plan_inference(run, architecture, machine, prompt_tokens, assumptions)
     problems = _problems(run, machine, training, inference)
     memory, disk = (training or inference).memory, disk_use(run, architecture, store=store)
@@ -54,6 +61,7 @@ def plan_run(
     return Plan(
         family=run.model.family,
         parameters=architecture.parameters,
+        active_parameters=architecture.active_parameters if run.model.routed_experts else None,
         flops_per_sample=architecture.flops_per_sample,
         device=machine.device,
         peak_bytes_per_device=memory.peak_bytes + memory.allowance_bytes,
@@ -73,14 +81,17 @@ def plan_run(
 
 
 def plan_training(
-    run: RunConfig, model: StepModel, assumptions: list[str] | None = None
+    run: RunConfig, calibration: Calibration, assumptions: list[str] | None = None
 ) -> TrainingPlan:
+    model = calibration.model
     architecture, machine, layout = model.architecture, model.machine, run.parallel
-    parts, kind = model.parts(run), machine.device.type
+    (parts, corrections), kind = calibration.parts(run), machine.device.type
     memory = training_memory(
         run, architecture, model.precision, model.attention, kind, model.is_grouped(run)
     )
     rate, peak = run.train.global_batch_size / parts.seconds, model.rates.peak_flops
+    if not machine.has_peak(model.precision):  # the matmuls' rate, which faster steps disprove
+        peak /= min([1, *(each.factor for each in corrections if each.part == "compute")])
     share_of_a_flop = rate / (layout.ranks * peak)
     steps = None if run.train.epochs else run.train.steps
     if assumptions is not None:
@@ -106,6 +117,7 @@ def plan_training(
         hfu=architecture.hardware_flops_per_sample(run.train.recompute) * share_of_a_flop,
         steps=steps,
         seconds_to_finish=steps and steps * parts.seconds,
+        corrections=corrections,
     )
 
 

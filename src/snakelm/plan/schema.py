@@ -39,6 +39,20 @@ class PlannedParts(BaseModel):
         return self.compute + self.communication + self.pipeline_idle + self.optimizer
 
 
+class TimedRun(BaseModel):
+    name: str  # its folder: a run's, or a sweep point's
+    started: float  # the time of its attempt's `start` event
+    weight: float  # those of a part add up to less than 1, as far as the runs are unlike the plan
+
+
+class Correction(BaseModel):
+    """Of one part of a step, by how its prediction held for real runs."""
+
+    part: str
+    factor: float
+    runs: list[TimedRun]  # the most similar first
+
+
 class TrainingPlan(BaseModel):
     layout: str  # as in "DP 6 x TP 4 x PP 4, ZeRO-1"
     devices: int
@@ -58,6 +72,18 @@ class TrainingPlan(BaseModel):
     hfu: float
     steps: int | None  # None where they follow from epochs of a corpus
     seconds_to_finish: float | None
+    corrections: list[Correction] = []  # which the times and rates above include
+
+    @property
+    def timed_runs(self) -> list[str]:
+        return list(dict.fromkeys(run.name for each in self.corrections for run in each.runs))
+
+    @property
+    def measured_share(self) -> float:
+        """How much of the step rests on real runs."""
+        parts = dict(self.step_parts)
+        measured = sum(parts[c.part] * run.weight for c in self.corrections for run in c.runs)
+        return float(measured / self.step_seconds)
 
 
 class InferencePlan(BaseModel):
@@ -84,6 +110,7 @@ class Plan(Record):
     version: int = PLAN_VERSION
     family: str
     parameters: int
+    active_parameters: int | None = None  # that a token passes, in a mixture of experts
     flops_per_sample: int
     device: PlannedDevice
     peak_bytes_per_device: int  # with the allowance. Of training, unless the run only generates
@@ -122,7 +149,7 @@ class Choice(BaseModel):
 
 class Search(BaseModel):
     devices: int
-    tried: int  # settings that a run file accepts
+    tried: int  # settings that were timed. Those that had no chance are not among them
     choices: list[Choice]  # the best first
     notes: list[str] = []  # on what no choice mends
 

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from itertools import chain, repeat
 
 from snakelm.plan.schema import (
     Choice,
@@ -14,6 +15,14 @@ from snakelm.plan.schema import (
 )
 
 _WIDTH, _LABEL = 100, 13
+_COLUMNS = {
+    "data": "DP",
+    "expert": "EP",
+    "context": "CP",
+    "tensor": "TP",
+    "pipeline": "PP",
+    "zero": "ZeRO",
+}
 _PART_NAMES = {"pipeline_idle": "pipeline bubble"}
 
 
@@ -29,7 +38,9 @@ def describe_plan(plan: Plan) -> str:
     device, disk = plan.device, plan.disk
     verdict = "fits" if plan.fits else "DOES NOT FIT"
     memory = f" ({gib(device.memory_bytes)})" if device.memory_bytes else ""
-    heading = f"{plan.family}, {plan.parameters:,} parameters: {verdict} on {device.name}{memory}"
+    active = f" ({plan.active_parameters:,} active)" if plan.active_parameters else ""
+    model = f"{plan.family}, {plan.parameters:,} parameters{active}"
+    heading = f"{model}: {verdict} on {device.name}{memory}"
     sizes = [f"{name} {gigabytes(size)}" for name, size in disk.kinds.items()]
     sizes += [f"{name} of unknown size" for name in disk.unknown]
     blocks = [
@@ -63,6 +74,7 @@ def _training(plan: TrainingPlan) -> str:
         *_memory(plan.memory, has_stages=len(layers) > 1),
         ("  Step", _duration(plan.step_seconds)),
         *(("", line) for line in _table(parts, indent=2)),
+        *zip(chain(["  Calibrated"], repeat("")), describe_corrections(plan), strict=False),
         (
             "  Speed",
             f"{_figure(plan.samples_per_second)} samples/s, {plan.tokens_per_second:,.0f} "
@@ -70,6 +82,15 @@ def _training(plan: TrainingPlan) -> str:
         ),
         ("  Finishes", finish),
     )
+
+
+def describe_corrections(plan: TrainingPlan) -> list[str]:
+    """A line for each, as in `compute x 1.21, from results/a (80%) and results/b (15%)`."""
+    return [
+        f"{_PART_NAMES.get(each.part, each.part)} x {_figure(each.factor)}, from "
+        + " and ".join(f"{run.name} ({run.weight:.0%})" for run in each.runs)
+        for each in plan.corrections
+    ]
 
 
 def _inference(plan: InferencePlan) -> str:
@@ -96,13 +117,13 @@ def describe_search(found: Search) -> str:
     if not found.tried:
         return (
             f"No layout uses exactly {found.devices} device(s): DP must divide the global batch, "
-            "TP the heads, PP needs a layer for each stage, and each layout of a sweep must hold "
-            "whole replicas. Try another number."
+            "CP x TP the heads, PP needs a layer for each stage, and each layout of a sweep must "
+            "hold whole replicas. Try another number."
         )
     if not found.choices:
         return (
-            f"None of the {found.tried:,} settings for {found.devices} device(s) fits. It takes "
-            "more devices, larger ones or a smaller model."
+            f"None of the {found.tried:,} settings tried for {found.devices} device(s) fits. It "
+            "takes more devices, larger ones or a smaller model."
         )
     rows = [{"": str(n)} | _cells(choice) for n, choice in enumerate(found.choices, 1)]
     best = found.choices[0]
@@ -111,12 +132,14 @@ def describe_search(found: Search) -> str:
         for section, values in best.settings.items()
     ]
     order = "fastest that fits, for each layout and schedule" if best.training else "ones that fit"
+    runs = (name for each in found.choices if each.training for name in each.training.timed_runs)
+    timed = ", ".join(dict.fromkeys(runs))
     return "\n".join(
         [
-            f"Of {found.tried:,} settings for {found.devices} device(s), the {order}:",
+            f"Of {found.tried:,} settings tried for {found.devices} device(s), the {order}:",
             "",
             *_table([list(rows[0]), *(list(row.values()) for row in rows)]),
-            *_bullets(found.notes),
+            *_bullets([f"Calibrated on {timed}.", *found.notes] if timed else found.notes),
             "",
             "For the first, change these keys in the run file:",
             *pasted,
@@ -138,8 +161,7 @@ def _cells(choice: Choice) -> dict[str, str]:
         }
     layout, train = choice.settings["parallel"], choice.settings["train"]
     schedule = f"{layout['schedule']} {layout.get('interleave', '')}".strip()
-    names = {"DP": "data", "TP": "tensor", "PP": "pipeline", "ZeRO": "zero"}
-    return {name: str(layout[key]) for name, key in names.items()} | {
+    return {name: str(layout[key]) for key, name in _COLUMNS.items() if key in layout} | {
         "micro": str(plan.micro_batch_size),
         "schedule": "-" if layout["pipeline"] == 1 else schedule,
         "sequence": "yes" if layout["sequence"] else "-",

@@ -51,8 +51,14 @@ def _plan_what_ran(results: Results, folder: RunFolder, store: DataStore) -> Pla
         name = generated.device_name
         on_cpu = bool(profile and "instruction set" in profile.libraries)
     machine = find_machine(CPU if on_cpu else name, folder, per_node=per_node)
+    machine = machine.with_step_times(store, before=_first_start(results))
     prompt_tokens = _prompt_tokens(generated) if generated else None
     return plan_run(_as_it_ran(results), machine, store, prompt_tokens=prompt_tokens)
+
+
+def _first_start(results: Results) -> float:
+    """Only step times from before it may calibrate the plan, so never the run's own."""
+    return min((attempt.started for attempt in results.history.attempts), default=0.0)
 
 
 def _as_it_ran(results: Results) -> RunConfig:
@@ -83,11 +89,14 @@ def _prompt_tokens(generated: Generated) -> int:
 
 
 def _earlier_plan(results: Results, folder: RunFolder) -> Plan | None:
-    """The workflow's, if it is older than the training that was timed."""
+    """The workflow's, if it is older than the training that was timed, and knew none of it."""
     with suppress(UserError, OSError):
         attempts = results.history.attempts
         if attempts and folder.plan.stat().st_mtime < attempts[-1].started:
-            return Plan.read(folder.plan)
+            plan, first = Plan.read(folder.plan), _first_start(results)
+            corrections = plan.training.corrections if plan.training else []
+            if all(run.started < first for each in corrections for run in each.runs):
+                return plan
     return None
 
 

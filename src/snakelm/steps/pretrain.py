@@ -9,6 +9,7 @@ from snakelm.checkpoint.manifest import list_checkpoints
 from snakelm.checkpoint.trained import Trained
 from snakelm.config import RunConfig, RunFolder
 from snakelm.core.errors import UserError
+from snakelm.core.ranks import current_rank
 from snakelm.core.stop import EXIT_STOPPED_EARLY
 from snakelm.data.sources.weights import check_weights_source
 from snakelm.data.store import DataStore, check_local_inputs, with_held_out
@@ -26,6 +27,7 @@ from snakelm.steps.resources import (
     expected_architecture,
 )
 from snakelm.steps.settings import training_settings
+from snakelm.steps.timing import keep_step_times
 from snakelm.steps.vocabulary import check_same_vocabulary
 from snakelm.train import train
 from snakelm.train.begun import check_same_corpus, record_corpus, store_of
@@ -86,9 +88,12 @@ def _train(
     tokens, tokenizer = store.token_prefixes(run), store.tokenizer_of(run)
     record = None if timing_only else partial(record_corpus, run, folder, store)
     ceilings = store.root.absolute() / CEILINGS_FOLDER
-    if not train(
+    finished = train(
         run, folder.root, tokens, tokenizer, started, weights, timing_only, record, ceilings
-    ):
+    )
+    if current_rank().index == 0:
+        keep_step_times(run, folder, store, since=started)
+    if not finished:
         raise SystemExit(EXIT_STOPPED_EARLY)
 
 

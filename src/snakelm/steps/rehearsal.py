@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -10,6 +11,7 @@ from snakelm import __version__
 from snakelm.checkpoint.sizing import architecture_of_run
 from snakelm.config import RunConfig, RunFolder
 from snakelm.config.load import public_values, read_table
+from snakelm.config.paths import run_folder
 from snakelm.config.site import SiteConfig, load_site
 from snakelm.core.errors import UserError
 from snakelm.core.events import log_step
@@ -78,6 +80,10 @@ def rehearsal_settings(name: str, run: RunConfig, site: SiteConfig) -> dict[str,
         "accelerators": count_accelerators(),
         "snakelm": __version__,
     }
+    with suppress(UserError):
+        machine = cluster_machine(run_folder(name), site)
+        if timed := machine.with_step_times(DataStore(site.data_folder)).step_times:
+            settings["step_times"] = [each.started for each in timed]
     return json.loads(json.dumps(settings, default=str))
 
 
@@ -85,7 +91,7 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     name, site = folder.name, load_site()
     reason, plan, layouts = shortfall(name, run) or "", None, []
     try:
-        machine = cluster_machine(folder, site)
+        machine = cluster_machine(folder, site).with_step_times(store)
         plan = plan_run(run, machine, store)
         layouts = search(run, machine, store=store, limit=_LAYOUTS).choices
         plan.write(folder.plan)

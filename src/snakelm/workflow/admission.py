@@ -2,8 +2,10 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from typing import get_args
 
 from snakelm.config import RunConfig
+from snakelm.config.parallel import Axis
 from snakelm.config.paths import run_folder
 from snakelm.config.site import SITE_FILE, SiteConfig
 from snakelm.core.console import say, warn
@@ -14,13 +16,13 @@ from snakelm.plan.planner import plan_run
 from snakelm.plan.schema import Plan
 from snakelm.plan.search import search
 from snakelm.plan.text import gib, gigabytes
-from snakelm.train.job import flat_settings, newest_manifest
+from snakelm.train.job import EARLIER_SETTINGS, flat_settings, newest_manifest
 from snakelm.workflow.runs import Runs, run_file
 from snakelm.workflow.space import find_shortages
 
 _OVERRIDE = "To try it anyway, add --config ignore_plan=true."
 _MEMORY_KEYS = (
-    *(f"parallel.{key}" for key in ("data", "tensor", "pipeline", "zero", "sequence", "schedule")),
+    *(f"parallel.{key}" for key in (*get_args(Axis), "zero", "sequence", "schedule")),
     *(
         f"train.{key}"
         for key in ("global_batch_size", "micro_batch_size", "recompute", "precision")
@@ -80,7 +82,7 @@ class Admission:
     def _plan(self, name: str) -> tuple[Machine, Plan] | None:
         if name not in self._plans:
             try:
-                machine = self._machine(name)
+                machine = self._machine(name).with_step_times(self._runs.store)
                 self._plans[name] = (
                     machine,
                     plan_run(self._runs[name], machine, self._runs.store_of(name)),
@@ -131,7 +133,7 @@ class Admission:
 def _has_trained_so(name: str, run: RunConfig) -> bool:
     """A checkpoint from the same layout and batch outweighs a prediction."""
     manifest, now = newest_manifest(run_folder(name)), flat_settings(run)
-    before = manifest.state.settings if manifest and manifest.state else None
+    before = EARLIER_SETTINGS | manifest.state.settings if manifest and manifest.state else None
     return before is not None and all(before.get(key) == now.get(key) for key in _MEMORY_KEYS)
 
 
@@ -142,8 +144,11 @@ def _on_cpu(run: RunConfig, ranks: int) -> bool:
 
 def _outline(name: str, plan: Plan) -> str:
     figures = [f"{gib(plan.peak_bytes_per_device)} on its fullest rank"]
-    if plan.training and plan.device.type != CPU:  # a CPU's speed is unknown until it is measured
-        figures.append(f"{plan.training.samples_per_second:,.2f} samples/s")
-        figures.append(f"{plan.training.mfu:.1%} MFU")
+    training, on_cpu = plan.training, plan.device.type == CPU
+    timed = ", ".join(training.timed_runs) if training else ""
+    if training and (timed or not on_cpu):  # a CPU's speed is unknown until it is measured
+        figures.append(f"{training.samples_per_second:,.2f} samples/s")
+        figures += [] if on_cpu else [f"{training.mfu:.1%} MFU"]
     figures.append(f"{gigabytes(plan.disk.peak_bytes)} of disk")
-    return f"Predicted for {name} on {plan.device.name}: {', '.join(figures)}."
+    basis = f" Calibrated on {timed}." if timed else ""
+    return f"Predicted for {name} on {plan.device.name}: {', '.join(figures)}.{basis}"
