@@ -1,6 +1,6 @@
 """What `snakelm plan` predicts, beside what training on this machine's CPU then measures.
 
-python benchmarks/plan_accuracy.py [--only time|memory] [--rounds 3] [--development] [NAME ...]
+python benchmarks/plan_accuracy.py [--only time|memory] [--rounds 7] [--development] [NAME ...]
 
 The plan's only measurements are the doctor's, on its own fixed sizes, with as many ranks as the
 configuration. It needs a quiet machine, and even that one's speed drifts. So in each round the
@@ -12,35 +12,47 @@ HELD_OUT must move those there, and choose new ones.
 """
 
 import argparse
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from harness import judged, print_table
 from tensor_memory import peak_tensor_bytes
 
 from snakelm.checkpoint.manifest import TrainingState
 from snakelm.config import ParallelConfig, RunConfig, parse_run
-from snakelm.doctor.options import DoctorOptions, typical_run
-from snakelm.doctor.session import run_doctor
+from snakelm.doctor.kernel_timing import measure_kernels
+from snakelm.doctor.network import measure_link
+from snakelm.hardware.diagnosis import Device, Diagnosis, KernelRates, RankResult
 from snakelm.launch.torchrun import run_on_ranks
 from snakelm.models import Architecture, architecture_of
 from snakelm.models.architecture import Example
 from snakelm.models.weights import InitialWeights
 from snakelm.parallel.mesh import Mesh, open_mesh
-from snakelm.plan.machine import find_machine
+from snakelm.parallel.runners import MicroBatch
+from snakelm.plan.machine import Machine, find_machine
 from snakelm.plan.planner import plan_run
+from snakelm.plan.schema import TrainingPlan
 from snakelm.train.samples import stack_examples
 from snakelm.train.trainer import Trainer
 
-MEDIAN_TIME_GOAL, WORST_TIME_GOAL, MEMORY_GOAL = 0.07, 0.15, 0.05
+GOALS = {"time": {median: 0.07, max: 0.15}, "memory": {max: 0.05}}
 WARM_UP_STEPS, STEPS = 2, 3
+ROUGH_FLOPS = 1e11
+PRELOAD = ["snakelm.train.trainer", "snakelm.doctor.rank"]
+
+
+class Comparison(NamedTuple):
+    predicted: float
+    measured: float
 
 
 def configuration(family: str, sizes: str, batch: str, **keys: Any) -> RunConfig:
@@ -96,3 +108,112 @@ HELD_OUT = {
     ),
     "gpt2-cp": configuration("gpt2", "3 320 8 768 4096", "2x1", context=2, zero=1),
 }
+
+
+def random_samples(architecture: Architecture, positions: range) -> Example:
+    """From the whole vocabulary, so that a new router spreads them over the experts."""
+    texts = np.random.default_rng(positions.start).integers(
+        2, architecture.vocab_size - 200, (len(positions), architecture.text_length)
+    )
+    return stack_examples(architecture, texts, 0, positions)
+
+
+@contextmanager
+def trainer_of(run: RunConfig, folder: Path) -> Iterator[tuple[Trainer, Sequence[MicroBatch]]]:
+    architecture = architecture_of(run.model)
+    with open_mesh(run.parallel, "cpu", folder) as mesh:
+        trainer = Trainer(architecture, run, mesh, TrainingState(data_fingerprint="", settings={}))
+        trainer.model.load(InitialWeights(architecture, run.train.seed))
+        yield trainer, trainer.batches(partial(random_samples, architecture), 0)
+
+
+def examine(mesh: Mesh) -> Diagnosis:
+    """The doctor's timings, without its checks."""
+    mesh.barrier()
+    device = Device(name="cpu", type="cpu", table_entry=None, memory_bytes=0, free_bytes=0)
+    kernels = measure_kernels(mesh.device, "fp32", "fused", ROUGH_FLOPS).model_dump_json().encode()
+    diagnosis = Diagnosis(
+        within_node=measure_link(mesh.device, None) if mesh.layout.ranks > 1 else None
+    )
+    for rank, size in enumerate(mesh.gather(len(kernels))):
+        own = list(kernels) if rank == mesh.rank else [0] * int(size)
+        rates = KernelRates.model_validate_json(bytes(mesh.sum_(torch.tensor(own)).tolist()))
+        result = RankResult(
+            rank=rank, host="", device=device, gemm_flops={}, attention={}, kernels=rates
+        )
+        diagnosis.ranks.append(result)
+    return diagnosis
+
+
+def step_seconds(trainer: Trainer, batches: Sequence[MicroBatch]) -> float:
+    started = time.perf_counter()
+    trainer.step(batches)
+    return time.perf_counter() - started
+
+
+def compare_times(run: RunConfig, rounds: int, folder: Path) -> list[Comparison]:
+    found = []
+    with trainer_of(run, folder) as (trainer, batches):
+        for _ in range(WARM_UP_STEPS):
+            trainer.step(batches)
+        for _ in range(rounds):
+            plan = training_plan(run, replace(find_machine("cpu"), diagnosis=examine(trainer.mesh)))
+            trainer.mesh.barrier()
+            measured = median(step_seconds(trainer, batches) for _ in range(STEPS))
+            found.append(Comparison(plan.step_seconds, measured))
+    return found
+
+
+def compare_memory(run: RunConfig, _: int, folder: Path) -> list[Comparison]:
+    with trainer_of(run, folder) as (trainer, batches):
+        measured = max(trainer.mesh.gather(peak_tensor_bytes(trainer, lambda: batches)))
+    return [Comparison(training_plan(run, find_machine("cpu")).memory.peak_bytes, measured)]
+
+
+def training_plan(run: RunConfig, machine: Machine) -> TrainingPlan:
+    plan = plan_run(run, machine).training
+    assert plan is not None
+    return plan
+
+
+def report(runs: dict[str, RunConfig], kind: str, rounds: int) -> None:
+    compare, unit, size = {
+        "time": (compare_times, "ms", 1e-3),
+        "memory": (compare_memory, "MiB", 2**20),
+    }[kind]
+    errors = []
+
+    def row(name: str) -> list[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            work = partial(compare, runs[name], rounds, Path(folder))
+            found = sorted(run_on_ranks(work, runs[name].parallel.ranks, PRELOAD), key=error)
+        shown = found[len(found) // 2]
+        errors.append(abs(error(shown)))
+        return [f"`{name}`", *(f"{each / size:,.0f}" for each in shown), f"{error(shown):+.1%}"]
+
+    print_table(["Configuration", f"Predicted {unit}", "Measured", "Error"], map(row, runs))
+    for summary, goal in GOALS[kind].items():
+        figure = judged(summary(errors), most=goal, form=".1%")
+        print(f"The {summary.__name__} error in {kind}: {figure}\n")
+
+
+def error(comparison: Comparison) -> float:
+    return comparison.predicted / comparison.measured - 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="of a configuration")
+    parser.add_argument("--only", choices=list(GOALS))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--development", action="store_true")
+    options, known = parser.parse_args(), DEVELOPMENT | HELD_OUT
+    if unknown := set(options.names) - set(known):
+        parser.error(f"there is no {unknown.pop()}. Choose among {', '.join(known)}")
+    names = options.names or (DEVELOPMENT if options.development else HELD_OUT)
+    for kind in [options.only] if options.only else GOALS:
+        report({name: known[name] for name in names}, kind, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

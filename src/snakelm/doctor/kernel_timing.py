@@ -1,9 +1,13 @@
 """Timing each kind of operation in a training step, at one fixed size that is no model's."""
 
 import math
-from collections.abc import Callable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from statistics import median
+from itertools import pairwise
+from statistics import fmean
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,42 +15,116 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from snakelm.config import Precision
+from snakelm.hardware.cores import usable_cores
 from snakelm.hardware.device import DTYPES, seconds_per_call
 from snakelm.hardware.diagnosis import Kernel, KernelRates, Passes
 from snakelm.kernels.attention import AttentionKind
+from snakelm.kernels.elementwise import gelu_tanh, swiglu
 from snakelm.kernels.mask import AttentionMask
 from snakelm.kernels.matmul import linear
 from snakelm.kernels.native import attention as native
+from snakelm.models.layers import FusedRMSNorm
 
 _SHAPE = {"cpu": (2048, 512), "cuda": (8192, 4096)}  # of an activation
 _HEAD_SIZE, _LENGTH = 64, 256
+_MATMUL_ROWS = {"cpu": 1024, "cuda": 8192}
 _LONGEST_MATMUL_SECONDS = 0.01  # emulated 16-bit matmuls get fewer rows
+_SMALL_ROWS, _SMALL_SIDE = 256, 128  # of the least matmul that takes the same way as a large one
 _CHAIN = 50
 _ROUNDS = 7
 _WINDOW_SECONDS = 0.004
+_Included = tuple[tuple[Kernel, float], ...]
+_ONE_CALL: _Included = (("cold_call", 1),)
+_ONE_C_CALL: _Included = (("native_call", 1),)
 
-_Trial = tuple[Kernel, float, list[Callable[[], object]]]  # its units; forward, and any backward
+_Timing = tuple["_Trial", int, float]  # with the direction, and the seconds
+
+
+class _Trial(NamedTuple):
+    kernel: Kernel
+    units: float
+    function: Callable[..., Tensor | None]
+    inputs: list[Tensor]
+    gradient: Tensor | None  # of the output, if there is a backward pass
+    includes: _Included = ()  # so many units that a plan counts separately
 
 
 def measure_kernels(
     device: torch.device, precision: Precision, attention: AttentionKind, gemm_flops: float
 ) -> KernelRates:
     """Usual times, and not the best. `gemm_flops` is a rough rate, to size the matmuls by."""
+    is_cpu, rates = device.type == "cpu", defaultdict[tuple[Kernel, int], list[float]](list)
     with torch.enable_grad():
         trials = list(_trials(device, DTYPES[precision], attention, gemm_flops))
-        windows: dict[tuple[Kernel, int], list[float]] = {}
+        one_round = _as_in_a_step if is_cpu else partial(_back_to_back, device)
+        list(one_round(trials))  # memory is touched for the first time
         for _ in range(_ROUNDS):  # they take turns, so that a busy spell does not decide
-            for kernel, units, calls in trials:
-                for index, call in enumerate(calls):
-                    seconds = seconds_per_call(call, device, _WINDOW_SECONDS)
-                    windows.setdefault((kernel, index), []).append(seconds / units)
-    return KernelRates(
-        precision=precision,
-        seconds={
-            kernel: Passes(*(median(windows.get((kernel, index), [0.0])) for index in range(2)))
-            for kernel, _, _ in trials
-        },
+            for trial, direction, seconds in one_round(trials):
+                rates[trial.kernel, direction].append(seconds / trial.units)
+    seconds = {
+        trial.kernel: Passes(*(usual(rates[trial.kernel, direction]) for direction in range(2)))
+        for trial in trials
+    }
+    if not is_cpu:
+        return KernelRates(precision=precision, seconds=seconds)
+    net = dict(seconds)
+    for trial in trials * 2:  # the large matmul's rate and the small one's depend on each other
+        net[trial.kernel] = _net_rate(trial, seconds[trial.kernel], net)
+    return KernelRates(precision=precision, seconds=net, cores=usable_cores())
+
+
+def _net_rate(trial: _Trial, gross: Passes, rates: dict[Kernel, Passes]) -> Passes:
+    """A CPU makes the call, reads the operands and computes one after the other."""
+
+    def net(direction: int) -> float:
+        own = gross[direction]
+        others = sum(
+            units * (rates[kernel][direction] or 2 * rates[kernel].forward)
+            for kernel, units in trial.includes
+        )
+        return max(own - others / trial.units, own / 4)
+
+    return Passes(net(0), net(1))
+
+
+def usual(seconds: Sequence[float]) -> float:
+    """A step adds up many, and so meets the slow ones too. The slowest may be a rare stall."""
+    return fmean(sorted(seconds)[:-1] or [0.0])
+
+
+def _back_to_back(device: torch.device, trials: list[_Trial]) -> Iterator[_Timing]:
+    for trial in trials:
+        forward = partial(trial.function, *trial.inputs)
+        yield trial, 0, seconds_per_call(forward, device, _WINDOW_SECONDS)
+        if trial.gradient is not None and (output := forward()) is not None:
+            backward = partial(
+                torch.autograd.grad, output, trial.inputs, trial.gradient, retain_graph=True
+            )
+            yield trial, 1, seconds_per_call(backward, device, _WINDOW_SECONDS)
+
+
+def _as_in_a_step(trials: list[_Trial]) -> Iterator[_Timing]:
+    """Each runs once, and then one backward pass goes through them all.
+
+    Repeated by itself, an operation would find its data and its code in a CPU's caches.
+    """
+    learning, marks = [], list[tuple[_Trial, float]]()
+    for trial in trials:
+        started = time.perf_counter()
+        output = trial.function(*trial.inputs)
+        yield trial, 0, time.perf_counter() - started
+        if output is not None and output.grad_fn:
+            output.grad_fn.register_prehook(
+                lambda _, own=trial: marks.append((own, time.perf_counter()))
+            )
+            learning.append((output, trial))
+    torch.autograd.grad(  # it takes the latest operations first
+        [output for output, _ in learning],
+        [each for _, trial in learning for each in trial.inputs],
+        [trial.gradient for _, trial in learning],  # type: ignore[misc]
     )
+    for (trial, started), (_, ended) in pairwise(marks):
+        yield trial, 1, ended - started
 
 
 def _trials(
@@ -55,39 +133,64 @@ def _trials(
     rows, width = _SHAPE[device.type]
     x = torch.randn(rows, width, device=device).to(dtype)
     gain, affordable = x[0], gemm_flops * _LONGEST_MATMUL_SECONDS
-    height = min(rows, math.ceil(affordable / (2 * width**2)))
-    matmul: _Trial = "product", 2 * height * width**2, _both_ways(linear, x[:height], x[:width])
-    yield matmul
+    height = min(_MATMUL_ROWS[device.type], math.ceil(affordable / (2 * width**2)))
+    masked, size = torch.ones(_LENGTH, width, dtype=torch.bool, device=device).triu(1), x.numel()
+    by_element: dict[Kernel, tuple] = {
+        "layer_norm": (lambda x, *own: F.layer_norm(x, [width], *own), x, gain, gain),
+        "rms_norm": (lambda x, gain: F.rms_norm(x, [width], gain), x, gain),
+        "gelu": (F.gelu, x),
+        "gelu_tanh": (gelu_tanh, x),
+        "softmax": (lambda x: x.softmax(-1, dtype=torch.float32).to(dtype), x),
+        "mask": (lambda x: x.masked_fill(masked, 0), x.view(-1, *masked.shape)),
+        "dropout": (partial(F.dropout, p=0.1), x),
+    }
+    others = [
+        _Trial("stream", 3 * x.nbytes, torch.add, [x.clone(), x.clone()], None, _ONE_CALL),
+        _Trial("adamw", size, _update, [x.float().abs() for _ in range(4)], None, _ONE_C_CALL),
+        *(
+            _both_ways(kernel, size, *each)._replace(
+                includes=_ONE_C_CALL if kernel == "gelu_tanh" else _ONE_CALL
+            )
+            for kernel, each in by_element.items()
+        ),
+    ]
     if attention == "fused":
         each = 4 * _LENGTH**2 * _HEAD_SIZE
-        heads = x.view(1, -1, _LENGTH, _HEAD_SIZE)[:, : 2 * math.ceil(affordable / (4 * each))]
-        calls = _both_ways(_attend_to_all, heads, heads, heads)
-        yield "attention", each * heads.size(1), calls
+        heads = x.view(1, -1, _LENGTH, _HEAD_SIZE)[:, : 2 * math.ceil(affordable / (8 * each))]
+        attending = _both_ways("attention", each * heads.size(1), _attend_to_all, *[heads] * 3)
+        others.append(attending._replace(includes=_ONE_C_CALL))
 
-    yield "stream", 3 * x.nbytes, [partial(torch.add, x, x.clone())]
-    yield "call", _CHAIN, _both_ways(_chain, gain[:8], gain[:8])
-    masked = torch.ones(_LENGTH, width, dtype=torch.bool, device=device).triu(1)
-    by_element: dict[Kernel, list[Callable[[], object]]] = {
-        "layer_norm": _both_ways(lambda x, *own: F.layer_norm(x, [width], *own), x, gain, gain),
-        "rms_norm": _both_ways(lambda x, gain: F.rms_norm(x, [width], gain), x, gain),
-        "gelu": _both_ways(F.gelu, x),
-        "gelu_tanh": _both_ways(partial(F.gelu, approximate="tanh"), x),
-        "softmax": _both_ways(lambda x: x.softmax(-1, dtype=torch.float32).to(dtype), x),
-        "mask": _both_ways(lambda x: x.masked_fill(masked, 0), x.view(-1, *masked.shape)),
-        "dropout": _both_ways(partial(F.dropout, p=0.1), x),
-        "adamw": [partial(_update, *(x.float().abs() for _ in range(4)))],
-    }
-    for kernel, calls in by_element.items():
-        yield kernel, x.numel(), calls
-    yield matmul  # again, since most of a step is matmuls
+    # The end of the first one's backward pass is not marked.
+    yield from (_both_ways("call", _CHAIN, _chain, gain[:8], gain[:8]) for _ in range(2))
+    small, norm = x[:4, :16].view(2, 2, 16), FusedRMSNorm(16, 1e-5, device=device, dtype=dtype)
+    operands = x.itemsize * width * (2 * height + width)
+    for place, trial in enumerate(others):
+        if place % 2 == 0:  # most of a step is matmuls
+            large = _both_ways("product", 2 * height * width**2, linear, x[:height], x[:width])
+            yield large._replace(includes=(("matmul_call", 1), ("stream", operands)))
+        yield trial
+        if device.type == "cpu":
+            yield _both_ways("native_call", 1, norm if place % 2 else swiglu, small)
+            yield _both_ways("cold_call", 1, _add_by_rows, small, small)
+            least = _both_ways(
+                "matmul_call",
+                1,
+                linear,
+                x[:_SMALL_ROWS, :_SMALL_SIDE],
+                x[:_SMALL_SIDE, :_SMALL_SIDE],
+            )
+            yield least._replace(includes=(("product", 2 * _SMALL_ROWS * _SMALL_SIDE**2),))
 
 
-def _both_ways(function: Callable[..., Tensor], *values: Tensor) -> list[Callable[[], object]]:
+def _both_ways(
+    kernel: Kernel, units: float, function: Callable[..., Tensor], *values: Tensor
+) -> _Trial:
     inputs = [value.clone().requires_grad_() for value in values]
-    output = function(*inputs)
-    gradient = output.detach().clone()
-    backward = partial(torch.autograd.grad, output, inputs, gradient, retain_graph=True)
-    return [partial(function, *inputs), backward]
+    return _Trial(kernel, units, function, inputs, function(*inputs).detach().clone())
+
+
+def _add_by_rows(x: Tensor, y: Tensor) -> Tensor:
+    return (x.flatten(0, 1) + y.flatten(0, 1)).view_as(x)
 
 
 def _attend_to_all(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from snakelm.core.errors import UserError
 from snakelm.doctor.deadline import deadline, this_rank
 from snakelm.doctor.devices import EXCLUDE_NODE
+from snakelm.doctor.lockstep import measure_lockstep
 from snakelm.doctor.peers import Peers
 from snakelm.hardware.device import synchronize
 from snakelm.hardware.diagnosis import AllReduce, Finding, failure, first_line, ok
@@ -72,7 +73,7 @@ def _reduce(
 ) -> Outcome:
     with _guarded(peers, device, f"in an all-reduce {where}"):
         is_right = _sums_rightly(device, group)
-        own = _measure(device, group)
+        own = measure_link(device, group)
     remedy = f"Do not train here: the cards or their links corrupt data. {EXCLUDE_NODE}"
     wrong = failure("all-reduce", f"{where}: the sum is wrong", remedy)
     if failures := peers.pool([] if is_right else [wrong]):
@@ -95,7 +96,7 @@ def _sums_rightly(device: torch.device, group: dist.ProcessGroup | None) -> bool
     return torch.equal(values, ranks * ramp + sum(range(ranks)))
 
 
-def _measure(device: torch.device, group: dist.ProcessGroup | None) -> AllReduce:
+def measure_link(device: torch.device, group: dist.ProcessGroup | None) -> AllReduce:
     ranks = dist.get_world_size(group)
     message = torch.zeros(_MESSAGE_BYTES[device.type] // 4, device=device)
     seconds, latency = (
@@ -107,6 +108,7 @@ def _measure(device: torch.device, group: dist.ProcessGroup | None) -> AllReduce
         message_bytes=message.nbytes,
         bus_bytes_per_second=message.nbytes * 2 * (ranks - 1) / ranks / seconds,
         latency_seconds=latency,
+        lockstep=measure_lockstep(group) if device.type == "cpu" and ranks > 1 else None,
     )
 
 

@@ -63,6 +63,8 @@ def claim_device(rank: Rank, wanted: str = "auto") -> torch.device:
     if "OMP_NUM_THREADS" not in os.environ or is_own_launch:
         torch.set_num_threads(max(1, _THREADS_ALONE // rank.local_count))
     _keep_freed_memory()
+    if rank.count > 1:
+        _wake_without_preempting()
     return torch.device("cpu")
 
 
@@ -111,6 +113,16 @@ def _keep_freed_memory() -> None:
         if address := libc.malloc(size):  # it is not touched, and so takes no memory
             libc.madvise(ctypes.c_void_p(address & -mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
             libc.free(ctypes.c_void_p(address))
+
+
+def _wake_without_preempting() -> None:
+    """Else gloo's socket thread interrupts the one that holds its lock, and spins on that lock.
+
+    Threads that start later inherit the policy.
+    """
+    with suppress(OSError, AttributeError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def device_type(device: torch.device) -> str:

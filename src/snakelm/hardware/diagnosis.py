@@ -13,7 +13,10 @@ Kernel = Literal[
     "product",  # a matmul: for each FLOP of the forward pass
     "attention",  # the same, of the fused kernel
     "stream",  # for each byte that an addition reads or writes
-    "call",  # for each operation, however small
+    "call",  # for each operation, however small, when one follows another
+    "cold_call",  # the same on a CPU, after a kernel that has taken Python out of the caches
+    "native_call",  # and that of a kernel in C, with the Python around it
+    "matmul_call",  # and that of a matmul. On a CPU, the other kinds are without their calls
     "layer_norm",  # this and the rest: for each element
     "rms_norm",
     "gelu",
@@ -23,6 +26,7 @@ Kernel = Literal[
     "dropout",
     "adamw",  # with the gradient's norm
 ]
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 
 
 class Passes(NamedTuple):
@@ -37,6 +41,7 @@ class KernelRates(BaseModel):
 
     precision: Precision
     seconds: dict[Kernel, Passes]
+    cores: int | None = None  # of a CPU, which its host's ranks shared
 
 
 class Finding(BaseModel, frozen=True):
@@ -89,6 +94,20 @@ class RankResult(BaseModel):
     kernels: KernelRates | None = None  # in the precision that training takes, for `snakelm plan`
 
 
+class Exchange(NamedTuple):
+    """A collective of B bytes over n ranks takes (n - 1) x (`seconds` + B / n x `per_byte`)."""
+
+    seconds: float
+    per_byte: float
+
+
+class Lockstep(BaseModel):
+    """CPU ranks that compute and exchange in turn, as in training."""
+
+    exchanges: dict[Collective, Exchange]  # from when the last rank arrives
+    lag: float  # the mean wait for that rank, as a share of the time spent computing
+
+
 class AllReduce(BaseModel):
     """As the slowest rank saw it."""
 
@@ -96,6 +115,7 @@ class AllReduce(BaseModel):
     message_bytes: int
     bus_bytes_per_second: float  # message_bytes x 2 (ranks - 1) / ranks, over the time
     latency_seconds: float  # of a single number
+    lockstep: Lockstep | None = None
 
 
 class Storage(BaseModel):

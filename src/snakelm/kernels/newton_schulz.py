@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from snakelm.kernels import NEWTON_SCHULZ_STEPS
+from snakelm.kernels.native import gemm
 
 # Chosen for a steep start, not to converge: singular values end between about 0.7 and 1.2.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -15,10 +16,22 @@ def orthogonalize(matrices: Tensor, epsilon: float) -> Tensor:
         return orthogonalize(matrices.mT, epsilon).mT
     (a, b, c), norms = COEFFICIENTS, torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     x = matrices / norms.clamp(min=epsilon)
+    if gemm.supports(x[0], x[0].T):
+        return torch.stack([_iterate_in_c(each) for each in x])
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         gram = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, gram, x, beta=a)
+    return x
+
+
+def _iterate_in_c(x: Tensor) -> Tensor:
+    a, b, c = COEFFICIENTS
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = gemm.multiply(x, x.T, None, None)
+        factor = gemm.multiply(gram, gram, None, None).mul_(c).add_(gram, alpha=b)
+        factor.diagonal().add_(a)
+        x = gemm.multiply(factor, x, None, None)
     return x
 
 

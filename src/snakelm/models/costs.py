@@ -134,6 +134,9 @@ class Timer(Protocol):
     def move(self, forward: float, backward: float, kernels: float = 1) -> None:
         """Elements that each pass reads and writes."""
 
+    def in_c(self, forward: float, backward: float, kernels: tuple[int, int] = (1, 1)) -> None:
+        """The same, for so many of a CPU's kernels in C in each pass."""
+
     def matmul(self, m: int, k: int, n: int) -> None: ...
 
     def fp32_matmul(self, m: int, k: int, n: int) -> None:

@@ -22,7 +22,10 @@ class FusedRMSNormSpec(NormSpec):
     def time(self, timer: Timer, length: int) -> None:
         stream = timer.stream(length)
         timer.rms_norm(stream)
-        timer.move(0, 2 * stream, kernels=0.5)
+        if timer.on_cpu:
+            timer.in_c(0, 2 * stream, kernels=(0, 1))
+        else:
+            timer.move(0, 2 * stream, kernels=0.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,6 @@ class SwiGLUSpec(MLPSpec):
     def time_gating(self, timer: Timer, rows: int) -> None:
         units = rows * self.projections["down"].inputs / timer.tensor
         if timer.on_cpu:
-            timer.move(3 * units, (3 + 5) * units, kernels=1.5)
+            timer.in_c(3 * units, (3 + 5) * units, kernels=(1, 2))
         else:  # each kernel passes over both halves, to read or to write one
             timer.move(7 * units, (7 + 17) * units, kernels=4)

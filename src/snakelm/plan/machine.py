@@ -17,6 +17,7 @@ from snakelm.core.ranks import current_rank
 from snakelm.data.store import DataStore
 from snakelm.hardware.accelerators import accelerator_name, count_accelerators
 from snakelm.hardware.card import Card, processor_name
+from snakelm.hardware.cores import usable_cores
 from snakelm.hardware.diagnosis import Diagnosis
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.hardware.precision import inference_precision, training_precision
@@ -47,7 +48,7 @@ class Machine:
 
     @property
     def cores(self) -> int:
-        return _usable_cores()
+        return usable_cores()
 
     def with_step_times(self, store: DataStore, before: float = math.inf) -> "Machine":
         """With those of the attempts that began on such devices before that Unix time."""
@@ -118,15 +119,9 @@ class Machine:
         return Card(self.device.name, is_ampere=has_tf32, is_cpu=self.is_cpu)
 
 
-def _usable_cores() -> int:
-    cores = psutil.cpu_count(logical=False) or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return min(cores, allowed)
-
-
 def training_cores() -> int:
     """That the ranks of this host would keep busy, if they were started as this process was."""
-    threads, cores = os.environ.get("OMP_NUM_THREADS", ""), _usable_cores()
+    threads, cores = os.environ.get("OMP_NUM_THREADS", ""), usable_cores()
     return min(cores, int(threads) * current_rank().local_count) if threads.isdecimal() else cores
 
 

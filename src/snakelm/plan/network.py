@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from snakelm.config import ParallelConfig
 from snakelm.config.parallel import Axis
-from snakelm.plan.rates import Link, Rates
+from snakelm.plan.link import Link
+from snakelm.plan.rates import Rates
 
 
 class Network:

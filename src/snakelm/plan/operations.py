@@ -18,6 +18,7 @@ _KERNEL_SECONDS = 4e-6  # the least that a kernel keeps an accelerator busy
 _CALLS_PER_OPERATION = 3  # with the views and the Python around it
 _CALLS_PER_EXCHANGE = 40  # through DTensor, which only parts of a sequence take
 _CALLS_PER_ALL_TO_ALL = 12
+_IN_C = ("attention", "gelu_tanh")
 _WAIT_SECONDS = 2e-5  # for a few numbers to reach the host, and its next kernel the device
 
 
@@ -44,20 +45,28 @@ class Pass:
         self._device = self._calls = self._communication = 0.0
         self._before = Cost()  # up to the host's last wait
 
-    def busy(self, seconds: float, kernels: float = 1) -> None:
-        self._device += seconds + (0 if self.rates.is_cpu else kernels * _KERNEL_SECONDS)
-        self._calls += kernels * _CALLS_PER_OPERATION
+    def busy(self, seconds: float, kernels: float = 1, call: Kernel = "cold_call") -> None:
+        """`call` is what starting each costs a CPU."""
+        if self.rates.is_cpu:
+            self._device += seconds + self.seconds_for(call, kernels)
+        else:
+            self._device += seconds + kernels * _KERNEL_SECONDS
+            self._calls += kernels * _CALLS_PER_OPERATION
 
     def run(self, kernel: Kernel, units: float, kernels: float = 1) -> None:
-        self.busy(self.seconds_for(kernel, units), kernels)
+        call: Kernel = "native_call" if kernel in _IN_C else "cold_call"
+        self.busy(self.seconds_for(kernel, units), kernels, call)
 
-    def move(self, size: float, kernels: float = 1) -> None:
+    def move(self, size: float, kernels: float = 1, call: Kernel = "cold_call") -> None:
         """Read and write this many bytes in all."""
-        self.busy(size * self.rates.kernels["stream"].forward, kernels)
+        self.busy(size * self.rates.kernels["stream"].forward, kernels, call)
 
     def exchange(self, seconds: float, calls: int = _CALLS_PER_EXCHANGE) -> None:
         self._communication += seconds
-        self._calls += calls
+        if self.rates.is_cpu:
+            self._communication += self.seconds_for("cold_call", calls / _CALLS_PER_OPERATION)
+        else:
+            self._calls += calls
 
     def call(self, calls: float) -> None:
         """Work of the host's alone."""
@@ -113,6 +122,10 @@ class Operations:
         self.forward.move(forward * self.itemsize, kernels)
         self.backward.move(backward * self.itemsize, kernels)
 
+    def in_c(self, forward: float, backward: float, kernels: tuple[int, int] = (1, 1)) -> None:
+        self.forward.move(forward * self.itemsize, kernels[0], "native_call")
+        self.backward.move(backward * self.itemsize, kernels[1], "native_call")
+
     def matmul(self, m: int, k: int, n: int, count: int = 1) -> None:
         self._multiply(self._matmul_seconds(m, k, n, count))
 
@@ -138,7 +151,7 @@ class Operations:
 
     def rms_norm(self, elements: float) -> None:
         if self.on_cpu:  # the doctor times PyTorch's, which there takes several steps
-            self.move(2 * elements, 3 * elements)
+            self.in_c(2 * elements, 3 * elements)
         else:
             self.run("rms_norm", elements)
 
@@ -178,11 +191,15 @@ class Operations:
         table, own, forward = rows * hidden / self.tensor, rows / self.tensor, self.forward
         chunks = math.ceil(tokens / (CPU_LOSS_CHUNK if rates.is_cpu else LOSS_CHUNK))
         self.enter(length)
-        forward.busy(3 * chunks * self._matmul_seconds(tokens / chunks, hidden, own), 3 * chunks)
+        each = self._matmul_seconds(tokens / chunks, hidden, own)
+        forward.busy(3 * chunks * each, 3 * chunks, "matmul_call")
         logits = tokens * own
         if self.itemsize == 4:  # log-softmax and exp, which a CPU does in one kernel
-            forward.run("softmax", (1 if rates.is_cpu else 2) * logits, 12 * chunks)
-            forward.move(4 * table * (1 + chunks))
+            if rates.is_cpu:
+                forward.move(8 * logits + 4 * table * (chunks - 1), 12 * chunks)
+            else:
+                forward.run("softmax", 2 * logits, 12 * chunks)
+                forward.move(4 * table * (1 + chunks))
         else:  # those, in fp32, and the casts around them
             forward.move(36 * logits + table * (10 + 10 * chunks), 15 * chunks)
         if self.tensor > 1:
@@ -213,8 +230,9 @@ class Operations:
 
     def _multiply(self, seconds: float, kernels: int = 1) -> None:
         rate = self.rates.kernels["product"]
-        self.forward.busy(seconds, kernels)
-        self.backward.busy(seconds * rate.backward / rate.forward, 2 * kernels)
+        self.forward.busy(seconds, kernels, "matmul_call")
+        calls = kernels if self.on_cpu else 2 * kernels  # a CPU's figure is for both gradients
+        self.backward.busy(seconds * rate.backward / rate.forward, calls, "matmul_call")
 
     def _matmul_seconds(
         self, m: float, k: float, n: float, count: float = 1, rates: Rates | None = None

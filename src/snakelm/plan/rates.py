@@ -1,14 +1,16 @@
 """What one rank can do in a second: measured where it was, and otherwise assumed, and said so."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from statistics import median
 
 from snakelm.config import Precision
 from snakelm.core.errors import UserError
+from snakelm.hardware.cores import cores_of_a_rank
 from snakelm.hardware.diagnosis import AllReduce, Kernel, Passes
 from snakelm.hardware.table import Rate
+from snakelm.plan.link import Link
 from snakelm.plan.machine import ITEM_BYTES, Machine
 
 _OF_PEAK = 0.7  # what a model's matmuls reach of a data sheet's figure
@@ -25,35 +27,12 @@ _CORE_SECONDS: dict[Kernel, Passes] = {
     "gelu_tanh": Passes(1e-9, 1e-9),
     "dropout": Passes(8e-9, 1e-9),
 }
-
-
-@dataclass(frozen=True)
-class Link:
-    bytes_per_second: float  # on the bus
-    step_seconds: float  # the latency of an all-reduce, for each doubling of its ranks
-    is_gloo: bool = False
-
-    def shared(self, users: int) -> "Link":
-        return replace(self, bytes_per_second=self.bytes_per_second / users)
-
-    def all_reduce(self, size: float, ranks: int) -> float:
-        traffic = 2 * size * (ranks - 1) / ranks
-        return self.step_seconds * math.log2(ranks) + traffic / self.bytes_per_second
-
-    def gather(self, size: float, ranks: int) -> float:
-        """`size` is that of the whole."""
-        return self.all_reduce(size / 2, ranks)
-
-    def reduce_scatter(self, size: float, ranks: int) -> float:
-        """Gloo makes an all-reduce, and keeps a part."""
-        return (self.all_reduce if self.is_gloo else self.gather)(size, ranks)
-
-    def all_to_all(self, sent: float) -> float:
-        """`sent` is what leaves each rank."""
-        return self.step_seconds + sent / self.bytes_per_second
-
-    def send(self, size: float) -> float:
-        return self.step_seconds + size / self.bytes_per_second
+_CPU_CALL_SECONDS: dict[Kernel, float] = {
+    "cold_call": 5e-5,
+    "native_call": 2e-4,
+    "matmul_call": 2e-4,
+}
+_SERIAL = ("call", "dropout", *_CPU_CALL_SECONDS)  # they get nothing from more cores
 
 
 class Rates:
@@ -67,7 +46,12 @@ class Rates:
         self._examined = machine.diagnosis.ranks if machine.diagnosis else []
         hosts = len({rank.host for rank in self._examined}) or 1
         # The doctor's ranks shared their host too.
-        self._crowding = self.sharers * hosts / (len(self._examined) or 1) if self.is_cpu else 1.0
+        counted = (rank.kernels and rank.kernels.cores for rank in self._examined)
+        cores = next(filter(None, counted), machine.cores)
+        then = cores_of_a_rank(cores, len(self._examined) // hosts or 1)
+        now = cores_of_a_rank(cores, self.sharers)
+        self._crowding = then / now if self.is_cpu else 1.0
+        self._serial_crowding = min(then, 1) / min(now, 1) if self.is_cpu else 1.0
 
     def in_precision(self, precision: Precision) -> "Rates":
         if precision not in self._by_precision:
@@ -89,8 +73,7 @@ class Rates:
             return assumed
         rates: dict[Kernel, Passes] = {}
         for kernel in set.intersection(*map(set, measured)):
-            is_serial = kernel in ("call", "dropout")  # they get nothing from more cores
-            factor = 1 if is_serial else self._crowding
+            factor = self._serial_crowding if kernel in _SERIAL else self._crowding
             passes = zip(*(each[kernel] for each in measured), strict=True)
             rates[kernel] = Passes(*(factor * median(each) for each in passes))
         flops, stream = 1 / rates["product"].forward, 1 / rates["stream"].forward
@@ -153,13 +136,26 @@ class Rates:
         listed = spec.planning.network if spec else None
         return self._link("Between nodes", measured, listed, guess)
 
+    @cached_property
+    def lag(self) -> float:
+        """What CPU ranks wait for the slowest, as a share of the time that they compute."""
+        diagnosis = self.machine.diagnosis
+        measured = diagnosis and (diagnosis.between_nodes or diagnosis.within_node)
+        if not (measured and measured.lockstep):
+            return 0.0
+        self.assumptions.append(
+            f"Ranks wait {measured.lockstep.lag:.0%} of their time for the slowest, as the "
+            "doctor's did. It also timed each kind of collective between matmuls."
+        )
+        return measured.lockstep.lag
+
     def _link(
         self, where: str, measured: AllReduce | None, listed: Rate | None, guess: Link
     ) -> Link:
         link, basis = guess, "a guess, which `snakelm doctor` would replace"
         if measured:
             step = measured.latency_seconds / math.log2(measured.ranks)
-            link = Link(measured.bus_bytes_per_second, step)
+            link = Link(measured.bus_bytes_per_second, step, lockstep=measured.lockstep)
             basis = f"as the doctor measured on {measured.ranks} ranks"
         elif listed:
             assert self.machine.spec is not None
@@ -225,6 +221,8 @@ class Rates:
         if self.is_cpu:
             share = self.sharers / self.machine.cores
             rates |= {k: Passes(f * share, b * share) for k, (f, b) in _CORE_SECONDS.items()}
+            turns = max(1, share)
+            rates |= {k: Passes(s * turns, s * turns) for k, s in _CPU_CALL_SECONDS.items()}
         return rates
 
 

@@ -78,10 +78,11 @@ class StepModel:
         )
         updates = [self._update(run, held[rank :: layout.pipeline]) for rank in ranks]
         slowest, updating = max(u.seconds for u in updates), fmean(u.compute for u in updates)
+        lag = self.rates.lag * compute if layout.ranks > 1 else 0.0
         return PlannedParts(
             compute=compute,
             # The ranks with less to update wait for the others.
-            communication=communication + self._closing(run) + slowest - updating,
+            communication=communication + lag + self._closing(run) + slowest - updating,
             pipeline_idle=max(0.0, drained - compute - communication) * (layout.pipeline > 1),
             optimizer=updating,
         )

@@ -11,11 +11,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
-import psutil
 import torch
 
 from snakelm.config import Precision
 from snakelm.hardware.best_ceilings import Ceiling, keep_best
+from snakelm.hardware.cores import usable_cores
 from snakelm.hardware.device import DTYPES, device_name, seconds_per_call
 from snakelm.kernels.linear import Method, available_methods
 from snakelm.kernels.matmul import linear
@@ -64,7 +64,7 @@ def measure_bandwidth(device: torch.device) -> float:
 
 def ceiling_threads(device: torch.device) -> int | None:
     """Those that a CPU's ceilings are measured with. An accelerator's do not depend on them."""
-    return _usable_cores() if device.type == "cpu" else None
+    return usable_cores() if device.type == "cpu" else None
 
 
 def _survey(
@@ -98,18 +98,11 @@ def _sustained_seconds(
     return min(seconds_per_call(call, device, window) for _ in range(repeats))
 
 
-def _usable_cores() -> int:
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    return cores
-
-
 @contextmanager
 def _all_cores() -> Iterator[None]:
     """Whatever OMP_NUM_THREADS says: MFU shares this ceiling out among all of a host's ranks."""
     before = torch.get_num_threads()
-    torch.set_num_threads(_usable_cores())
+    torch.set_num_threads(usable_cores())
     try:
         yield
     finally:
