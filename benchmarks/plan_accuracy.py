@@ -12,10 +12,13 @@ HELD_OUT must move those there, and choose new ones.
 """
 
 import argparse
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -176,6 +179,25 @@ def training_plan(run: RunConfig, machine: Machine) -> TrainingPlan:
     return plan
 
 
+@contextmanager
+def cores_awake() -> Iterator[None]:
+    """A virtual machine gives an idle core to its host, and may wait milliseconds to get it back.
+
+    These loops run only where nothing else would.
+    """
+    spin = ["chrt", "--idle", "0", sys.executable, "-c", "while True: pass"]
+    loops = [
+        subprocess.Popen(["taskset", "--cpu-list", str(core), *spin])
+        for core in os.sched_getaffinity(0)
+    ]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+
+
 def report(runs: dict[str, RunConfig], kind: str, rounds: int) -> None:
     compare, unit, size = {
         "time": (compare_times, "ms", 1e-3),
@@ -207,12 +229,14 @@ def main() -> None:
     parser.add_argument("--only", choices=list(GOALS))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--development", action="store_true")
+    parser.add_argument("--let-cores-sleep", action="store_true")
     options, known = parser.parse_args(), DEVELOPMENT | HELD_OUT
     if unknown := set(options.names) - set(known):
         parser.error(f"there is no {unknown.pop()}. Choose among {', '.join(known)}")
     names = options.names or (DEVELOPMENT if options.development else HELD_OUT)
-    for kind in [options.only] if options.only else GOALS:
-        report({name: known[name] for name in names}, kind, options.rounds)
+    with nullcontext() if options.let_cores_sleep else cores_awake():
+        for kind in [options.only] if options.only else GOALS:
+            report({name: known[name] for name in names}, kind, options.rounds)
 
 
 if __name__ == "__main__":

@@ -145,7 +145,7 @@ def _trials(
         "dropout": (partial(F.dropout, p=0.1), x),
     }
     others = [
-        _Trial("stream", 3 * x.nbytes, torch.add, [x.clone(), x.clone()], None, _ONE_CALL),
+        _Trial("stream", 3 * x.nbytes, _add_into, [x.clone() for _ in range(3)], None, _ONE_CALL),
         _Trial("adamw", size, _update, [x.float().abs() for _ in range(4)], None, _ONE_C_CALL),
         *(
             _both_ways(kernel, size, *each)._replace(
@@ -163,23 +163,26 @@ def _trials(
     # The end of the first one's backward pass is not marked.
     yield from (_both_ways("call", _CHAIN, _chain, gain[:8], gain[:8]) for _ in range(2))
     small, norm = x[:4, :16].view(2, 2, 16), FusedRMSNorm(16, 1e-5, device=device, dtype=dtype)
-    operands = x.itemsize * width * (2 * height + width)
     for place, trial in enumerate(others):
         if place % 2 == 0:  # most of a step is matmuls
-            large = _both_ways("product", 2 * height * width**2, linear, x[:height], x[:width])
-            yield large._replace(includes=(("matmul_call", 1), ("stream", operands)))
+            yield _matmul("product", x[:height], x[:width])
         yield trial
         if device.type == "cpu":
             yield _both_ways("native_call", 1, norm if place % 2 else swiglu, small)
             yield _both_ways("cold_call", 1, _add_by_rows, small, small)
-            least = _both_ways(
-                "matmul_call",
-                1,
-                linear,
-                x[:_SMALL_ROWS, :_SMALL_SIDE],
-                x[:_SMALL_SIDE, :_SMALL_SIDE],
-            )
-            yield least._replace(includes=(("product", 2 * _SMALL_ROWS * _SMALL_SIDE**2),))
+            narrow = x[:, :_SMALL_SIDE]
+            yield _matmul("matmul_call", narrow[:_SMALL_ROWS], narrow[:_SMALL_SIDE])
+
+
+def _matmul(kernel: Kernel, x: Tensor, weight: Tensor) -> _Trial:
+    """With a square weight. Its time is that of a call, of its FLOPs and of its bytes."""
+    parts: dict[Kernel, float] = {
+        "matmul_call": 1,
+        "product": 2 * len(x) * weight.numel(),
+        "stream": 2 * x.nbytes + weight.nbytes,
+    }
+    units = parts.pop(kernel)
+    return _both_ways(kernel, units, linear, x, weight)._replace(includes=tuple(parts.items()))
 
 
 def _both_ways(
@@ -187,6 +190,11 @@ def _both_ways(
 ) -> _Trial:
     inputs = [value.clone().requires_grad_() for value in values]
     return _Trial(kernel, units, function, inputs, function(*inputs).detach().clone())
+
+
+def _add_into(x: Tensor, y: Tensor, out: Tensor) -> None:
+    """A step keeps its results, so it seldom writes to memory that is still in a cache."""
+    torch.add(x, y, out=out)
 
 
 def _add_by_rows(x: Tensor, y: Tensor) -> Tensor:

@@ -4,9 +4,10 @@ Back to back, a collective finds its threads awake and its bytes in the cache, a
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from typing import get_args
 
 import torch
@@ -17,33 +18,38 @@ from snakelm.doctor.kernel_timing import usual
 from snakelm.hardware.diagnosis import Collective, Exchange, Lockstep
 from snakelm.kernels.matmul import matmul
 
-_SMALL, _LARGE = 1 << 14, 1 << 20  # numbers in a message
+_SMALL, _LARGE = 1 << 15, 1 << 21  # numbers in a message
+_SIZES = (_SMALL, _SMALL, _SMALL, _LARGE)  # a small one's time varies most
 _SIDE = 512  # of the matmul between two collectives
-_ROUNDS = 10
+_EVICTING = 1 << 24  # numbers that are written before a large message, as a layer's would be
+_ROUNDS = 6
 
 
 def measure_lockstep(group: dist.ProcessGroup | None) -> Lockstep:
     """Every rank of the group must call it."""
     ranks, square = dist.get_world_size(group), torch.randn(_SIDE, _SIDE)
-    sizes = [count // ranks * ranks for count in (_SMALL, _LARGE)]
     kinds: tuple[Collective, ...] = get_args(Collective)
-    calls = [_call(kind, torch.zeros(count), group) for kind, count in product(kinds, sizes)]
-    marks = [time.perf_counter()]
-    for call in calls * (1 + _ROUNDS):
+    messages = [(kind, count // ranks * ranks) for count, kind in product(_SIZES, kinds)]
+    calls = [_call(kind, torch.zeros(count), group) for kind, count in messages]
+    activations, marks = torch.zeros(_EVICTING), [time.perf_counter()]
+    for call, (_, count) in zip(calls * (1 + _ROUNDS), cycle(messages)):
         matmul(square, square)
+        activations[: count * _EVICTING // _LARGE].add_(1)
         marks.append(time.perf_counter())
         call()
         marks.append(time.perf_counter())
-    own = torch.tensor(marks, dtype=torch.float64).diff().view(-1, len(calls), 2)[1:].contiguous()
+    own = torch.tensor(marks, dtype=torch.float64).diff().view(-1, 2)[len(calls) :].contiguous()
     dist.all_gather(everyone := [torch.empty_like(own) for _ in range(ranks)], own, group)
-    computing, exchanging = torch.stack(everyone).unbind(-1)  # each [ranks, rounds, calls]
+    computing, exchanging = torch.stack(everyone).unbind(-1)  # each [ranks, calls]
 
-    waiting = computing.amax(0) - computing.mean(0)
-    costs = [usual(each) for each in (exchanging.mean(0) - waiting).T.tolist()]
-    exchanges = {}
-    for kind, small, large in zip(kinds, costs[::2], costs[1::2], strict=True):
-        per_byte = max(0.0, large - small) / (4 * (sizes[1] - sizes[0]))
-        fixed = max(0.0, small - 4 * sizes[0] * per_byte)
+    waiting, costs = computing.amax(0) - computing.mean(0), defaultdict(list)
+    for message, seconds in zip(cycle(messages), (exchanging.mean(0) - waiting).tolist()):
+        costs[message].append(seconds)
+    exchanges, (few, many) = {}, (count // ranks * ranks for count in (_SMALL, _LARGE))
+    for kind in kinds:
+        small, large = usual(costs[kind, few]), usual(costs[kind, many])
+        per_byte = max(0.0, large - small) / (4 * (many - few))
+        fixed = max(0.0, small - 4 * few * per_byte)
         exchanges[kind] = Exchange(fixed / (ranks - 1), per_byte * ranks / (ranks - 1))
     return Lockstep(exchanges=exchanges, lag=float(waiting.sum() / computing.mean(0).sum()))
 

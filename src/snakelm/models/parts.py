@@ -331,6 +331,8 @@ class MLPSpec(Part):
             timer.run(activation, units)
         if self.gated:  # the gate is copied and multiplied, and both halves' gradients interleaved
             timer.move(6 * units, 12 * units, kernels=2)
+        if self.gated and timer.on_cpu:  # which takes strided elements one by one, as masked ones
+            timer.run("mask", 2 * units)
         timer.dropout(units, self.dropout)
         timer.recompute_to_here()
         down.time(timer, length)

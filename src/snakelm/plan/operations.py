@@ -137,9 +137,12 @@ class Operations:
 
     def grouped_matmul(self, m: int, k: int, n: int, groups: int) -> None:
         seconds = self._matmul_seconds(m / groups, k, n, groups)
-        self._multiply(seconds, 1 if self.is_grouped else groups)
+        self._multiply(seconds, 1 if self.is_grouped or self.on_cpu else groups)
         if self.is_grouped:  # the weights are stacked in each pass, and their gradients masked
             self.move(2 * groups * k * n, 4 * groups * k * n, kernels=2)
+        if self.on_cpu:  # one call from autograd holds the loop
+            self.forward.busy(0, groups)
+            self.backward.busy(0, 2 * groups)
         for each in (self.forward, self.backward):
             each.call(groups * _CALLS_PER_OPERATION)
 

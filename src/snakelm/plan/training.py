@@ -27,6 +27,7 @@ _STAGE_CALLS = 100  # for each turn of a pipeline stage
 _WEIGHT_CALLS = 20  # the optimiser's, for each weight
 _MUON_BYTES = 60  # that it reads and writes for each element of a shard
 _PROJECTION_KERNELS = 30  # of Newton-Schulz
+_PROJECTION_PASSES = 45  # over a matrix, or its Gram matrix
 
 
 class _Both(NamedTuple):
@@ -219,6 +220,8 @@ class StepModel:
             first, size = batches[0], batches[0].elements * rates.item_bytes
             seconds = first.flops * rates.kernels["product"].forward
             work.busy(seconds, _PROJECTION_KERNELS * len(first.sides))
+            if rates.is_cpu:  # which reads the operands first, and takes a matrix at a time
+                work.move(_PROJECTION_PASSES * size, _PROJECTION_KERNELS * len(first.members))
             if holders > 1:  # to the rank, and back
                 work.exchange(2 * network.all_to_all(holding, size))
             if replicas > 1:  # a broadcast from each replica that had work
