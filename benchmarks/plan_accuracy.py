@@ -1,6 +1,6 @@
 """What `snakelm plan` predicts, beside what training on this machine's CPU then measures.
 
-python benchmarks/plan_accuracy.py [--only time|memory] [--rounds 7] [--development] [NAME ...]
+python benchmarks/plan_accuracy.py [--only time|memory] [--rounds 9] [--development] [NAME ...]
 
 The plan's only measurements are the doctor's, on its own fixed sizes, with as many ranks as the
 configuration. It needs a quiet machine, and even that one's speed drifts. So in each round the
@@ -90,8 +90,6 @@ DEVELOPMENT = {
     ),
     "experts-ep": configuration("llama", "3 256 4 256 2048", "4x1", experts=4, data=2, expert=2),
     "llama-cp": configuration("llama", "3 256 4 1024 2048", "1x1", kv_heads=2, context=2),
-}
-HELD_OUT = {
     "gpt2-1": configuration("gpt2", "5 256 4 384 12288", "4x2"),
     "llama-recompute": configuration(
         "llama", "4 320 8 256 6144", "6x3", kv_heads=4, recompute=True
@@ -110,6 +108,24 @@ HELD_OUT = {
         "llama", "2 320 4 320 3072", "8x2", experts=8, data=2, expert=2, zero=1, recompute=True
     ),
     "gpt2-cp": configuration("gpt2", "3 320 8 768 4096", "2x1", context=2, zero=1),
+}
+HELD_OUT = {
+    "gpt2-wide": configuration("gpt2", "2 576 9 320 10240", "4x2"),
+    "llama-window": configuration("llama", "4 336 7 512 5120", "3x3", sliding_window=192),
+    "glm-dropout": configuration("glm", "3 368 4 288 7168", "6x2", dropout=0.1),
+    "t5-recompute": configuration("t5", "2 400 5 352 5120", "6x3", recompute=True),
+    "experts-top3": configuration(
+        "llama", "3 288 3 224 5120", "8x4", experts=6, experts_per_token=3, ffn_size=400
+    ),
+    "gpt2-dp-muon": configuration("gpt2", "3 304 4 288 5120", "8x2", data=2, optimizer="muon"),
+    "llama-zero3": configuration("llama", "3 432 9 288 3072", "8x4", kv_heads=3, data=2, zero=3),
+    "gpt2-tp": configuration("gpt2", "3 480 10 224 7168", "6x3", tensor=2),
+    "t5-pp": configuration("t5", "3 336 6 288 3072", "12x2", pipeline=2),
+    "experts-tp": configuration("llama", "2 384 4 288 5120", "6x3", experts=4, tensor=2),
+    "experts-ep-zero1": configuration(
+        "llama", "3 272 4 256 7168", "12x3", experts=6, ffn_size=544, data=2, expert=2, zero=1
+    ),
+    "llama-cp-gqa": configuration("llama", "3 400 10 896 6144", "2x2", kv_heads=2, context=2),
 }
 
 
@@ -227,7 +243,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="of a configuration")
     parser.add_argument("--only", choices=list(GOALS))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--development", action="store_true")
     parser.add_argument("--let-cores-sleep", action="store_true")
     options, known = parser.parse_args(), DEVELOPMENT | HELD_OUT

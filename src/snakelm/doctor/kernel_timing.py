@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from torch.optim.adamw import adamw
 from snakelm.config import Precision
 from snakelm.hardware.cores import usable_cores
 from snakelm.hardware.device import DTYPES, seconds_per_call
-from snakelm.hardware.diagnosis import Kernel, KernelRates, Passes
+from snakelm.hardware.diagnosis import TIMED_HEAD_SIZE, Kernel, KernelRates, Passes
 from snakelm.kernels.attention import AttentionKind
 from snakelm.kernels.elementwise import gelu_tanh, swiglu
 from snakelm.kernels.mask import AttentionMask
@@ -26,10 +26,14 @@ from snakelm.kernels.native import attention as native
 from snakelm.models.layers import FusedRMSNorm
 
 _SHAPE = {"cpu": (2048, 512), "cuda": (8192, 4096)}  # of an activation
-_HEAD_SIZE, _LENGTH = 64, 256
-_MATMUL_ROWS = {"cpu": 1024, "cuda": 8192}
+_LENGTH = 256
+# A CPU's rate differs by a third between shapes, and a square of 512 is among its best.
+_MATMULS = {
+    "cpu": [(704, 352, 1056), (448, 1408, 352), (896, 416, 416), (352, 416, 1664), (640, 896, 288)],
+    "cuda": [(8192, 4096, 4096)],
+}
 _LONGEST_MATMUL_SECONDS = 0.01  # emulated 16-bit matmuls get fewer rows
-_SMALL_ROWS, _SMALL_SIDE = 256, 128  # of the least matmul that takes the same way as a large one
+_SMALL_MATMUL = 256, 128, 128  # the least that takes the same way as a large one
 _CHAIN = 50
 _ROUNDS = 7
 _WINDOW_SECONDS = 0.004
@@ -68,23 +72,24 @@ def measure_kernels(
     if not is_cpu:
         return KernelRates(precision=precision, seconds=seconds)
     net = dict(seconds)
-    for trial in trials * 2:  # the large matmul's rate and the small one's depend on each other
-        net[trial.kernel] = _net_rate(trial, seconds[trial.kernel], net)
+    for kernel in [
+        *seconds
+    ] * 2:  # the large matmuls' rate and the small one's depend on each other
+        own = [trial for trial in trials if trial.kernel == kernel]
+        net[kernel] = Passes(*(_net_rate(own, seconds[kernel][d], net, d) for d in range(2)))
     return KernelRates(precision=precision, seconds=net, cores=usable_cores())
 
 
-def _net_rate(trial: _Trial, gross: Passes, rates: dict[Kernel, Passes]) -> Passes:
+def _net_rate(
+    trials: list[_Trial], gross: float, rates: dict[Kernel, Passes], direction: int
+) -> float:
     """A CPU makes the call, reads the operands and computes one after the other."""
-
-    def net(direction: int) -> float:
-        own = gross[direction]
-        others = sum(
-            units * (rates[kernel][direction] or 2 * rates[kernel].forward)
-            for kernel, units in trial.includes
-        )
-        return max(own - others / trial.units, own / 4)
-
-    return Passes(net(0), net(1))
+    others = sum(
+        units / trial.units * (rates[kernel][direction] or 2 * rates[kernel].forward)
+        for trial in trials
+        for kernel, units in trial.includes
+    )
+    return max(gross - others / len(trials), gross / 4)
 
 
 def usual(seconds: Sequence[float]) -> float:
@@ -133,7 +138,6 @@ def _trials(
     rows, width = _SHAPE[device.type]
     x = torch.randn(rows, width, device=device).to(dtype)
     gain, affordable = x[0], gemm_flops * _LONGEST_MATMUL_SECONDS
-    height = min(_MATMUL_ROWS[device.type], math.ceil(affordable / (2 * width**2)))
     masked, size = torch.ones(_LENGTH, width, dtype=torch.bool, device=device).triu(1), x.numel()
     by_element: dict[Kernel, tuple] = {
         "layer_norm": (lambda x, *own: F.layer_norm(x, [width], *own), x, gain, gain),
@@ -155,31 +159,33 @@ def _trials(
         ),
     ]
     if attention == "fused":
-        each = 4 * _LENGTH**2 * _HEAD_SIZE
-        heads = x.view(1, -1, _LENGTH, _HEAD_SIZE)[:, : 2 * math.ceil(affordable / (8 * each))]
+        each = 4 * _LENGTH**2 * TIMED_HEAD_SIZE
+        heads = x.view(1, -1, _LENGTH, TIMED_HEAD_SIZE)[:, : 2 * math.ceil(affordable / (8 * each))]
         attending = _both_ways("attention", each * heads.size(1), _attend_to_all, *[heads] * 3)
         others.append(attending._replace(includes=_ONE_C_CALL))
 
     # The end of the first one's backward pass is not marked.
     yield from (_both_ways("call", _CHAIN, _chain, gain[:8], gain[:8]) for _ in range(2))
     small, norm = x[:4, :16].view(2, 2, 16), FusedRMSNorm(16, 1e-5, device=device, dtype=dtype)
+    shapes = cycle(_MATMULS[device.type])
     for place, trial in enumerate(others):
         if place % 2 == 0:  # most of a step is matmuls
-            yield _matmul("product", x[:height], x[:width])
+            m, k, n = next(shapes)
+            yield _matmul("product", x, min(m, math.ceil(affordable / (2 * k * n))), k, n)
         yield trial
         if device.type == "cpu":
             yield _both_ways("native_call", 1, norm if place % 2 else swiglu, small)
             yield _both_ways("cold_call", 1, _add_by_rows, small, small)
-            narrow = x[:, :_SMALL_SIDE]
-            yield _matmul("matmul_call", narrow[:_SMALL_ROWS], narrow[:_SMALL_SIDE])
+            yield _matmul("matmul_call", x, *_SMALL_MATMUL)
 
 
-def _matmul(kernel: Kernel, x: Tensor, weight: Tensor) -> _Trial:
-    """With a square weight. Its time is that of a call, of its FLOPs and of its bytes."""
+def _matmul(kernel: Kernel, noise: Tensor, m: int, k: int, n: int) -> _Trial:
+    """Its time is that of a call, of its FLOPs and of its bytes."""
+    x, weight = (noise.view(-1)[: rows * k].view(rows, k) for rows in (m, n))
     parts: dict[Kernel, float] = {
         "matmul_call": 1,
-        "product": 2 * len(x) * weight.numel(),
-        "stream": 2 * x.nbytes + weight.nbytes,
+        "product": 2 * m * k * n,
+        "stream": x.itemsize * (m * k + k * n + m * n),
     }
     units = parts.pop(kernel)
     return _both_ways(kernel, units, linear, x, weight)._replace(includes=tuple(parts.items()))
@@ -203,7 +209,7 @@ def _add_by_rows(x: Tensor, y: Tensor) -> Tensor:
 
 def _attend_to_all(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     if native.supports(query):
-        return native.attend(query, key, value, AttentionMask(), _HEAD_SIZE**-0.5, 0.0)
+        return native.attend(query, key, value, AttentionMask(), TIMED_HEAD_SIZE**-0.5, 0.0)
     return F.scaled_dot_product_attention(query, key, value)
 
 

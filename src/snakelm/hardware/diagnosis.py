@@ -26,6 +26,7 @@ Kernel = Literal[
     "dropout",
     "adamw",  # with the gradient's norm
 ]
+TIMED_HEAD_SIZE = 64
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 
 

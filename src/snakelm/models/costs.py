@@ -134,8 +134,8 @@ class Timer(Protocol):
     def move(self, forward: float, backward: float, kernels: float = 1) -> None:
         """Elements that each pass reads and writes."""
 
-    def in_c(self, forward: float, backward: float, kernels: tuple[int, int] = (1, 1)) -> None:
-        """The same, for so many of a CPU's kernels in C in each pass."""
+    def in_c(self, forward: float, backward: float, kernels: tuple[float, float] = (1, 1)) -> None:
+        """The same, for so many of a CPU's kernels in C in each pass. A repeated one is half."""
 
     def matmul(self, m: int, k: int, n: int) -> None: ...
 

@@ -23,7 +23,7 @@ class FusedRMSNormSpec(NormSpec):
         stream = timer.stream(length)
         timer.rms_norm(stream)
         if timer.on_cpu:
-            timer.in_c(0, 2 * stream, kernels=(0, 1))
+            timer.in_c(0, 2 * stream, kernels=(0, 0.5))
         else:
             timer.move(0, 2 * stream, kernels=0.5)
 
@@ -52,6 +52,6 @@ class SwiGLUSpec(MLPSpec):
     def time_gating(self, timer: Timer, rows: int) -> None:
         units = rows * self.projections["down"].inputs / timer.tensor
         if timer.on_cpu:
-            timer.in_c(3 * units, (3 + 5) * units, kernels=(1, 2))
+            timer.in_c(3 * units, (3 + 5) * units, kernels=(1, 1.5))
         else:  # each kernel passes over both halves, to read or to write one
             timer.move(7 * units, (7 + 17) * units, kernels=4)

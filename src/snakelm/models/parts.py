@@ -255,7 +255,7 @@ class AttentionSpec(Part):
             timer.rms_norm(queries)
             timer.rms_norm(keys)
         if self.rotary_base is not None and timer.on_cpu and timer.itemsize == 4:
-            timer.in_c(2 * (queries + 2 * keys), 2 * (queries + keys), kernels=(2, 2))
+            timer.in_c(2 * (queries + 2 * keys), 2 * (queries + keys), kernels=(1.5, 1.5))
         elif self.rotary_base is not None:  # on queries and keys, in fp32
             rotated = (queries + keys) * 4 / timer.itemsize
             timer.move(9 * rotated + 2 * keys, 12 * rotated, kernels=14)

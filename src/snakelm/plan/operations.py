@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from snakelm.config import RunConfig
-from snakelm.hardware.diagnosis import Kernel
+from snakelm.hardware.diagnosis import TIMED_HEAD_SIZE, Kernel
 from snakelm.kernels import CPU_LOSS_CHUNK, LOSS_CHUNK, QUERY_TILE
 from snakelm.models import training_attention
 from snakelm.models.costs import AttentionCall
@@ -14,6 +14,7 @@ from snakelm.plan.rates import Rates
 
 _FUSED_TILE = {True: 64, False: 128}  # of keys that a fused kernel skips together, by `is_cpu`
 _MATMUL_TILE = 32  # an accelerator rounds each side of a matmul up to this
+_LANES = 16  # of a CPU's widest vectors
 _KERNEL_SECONDS = 4e-6  # the least that a kernel keeps an accelerator busy
 _CALLS_PER_OPERATION = 3  # with the views and the Python around it
 _CALLS_PER_EXCHANGE = 40  # through DTensor, which only parts of a sequence take
@@ -122,7 +123,7 @@ class Operations:
         self.forward.move(forward * self.itemsize, kernels)
         self.backward.move(backward * self.itemsize, kernels)
 
-    def in_c(self, forward: float, backward: float, kernels: tuple[int, int] = (1, 1)) -> None:
+    def in_c(self, forward: float, backward: float, kernels: tuple[float, float] = (1, 1)) -> None:
         self.forward.move(forward * self.itemsize, kernels[0], "native_call")
         self.backward.move(backward * self.itemsize, kernels[1], "native_call")
 
@@ -168,7 +169,12 @@ class Operations:
             # PyTorch's kernel skips nothing once it is given a mask, or a bias that holds one.
             is_masked = call.biased or call.window is not None or self.documents
             tiles = _tiles(call, _FUSED_TILE[self.on_cpu], self.on_cpu or not is_masked)
-            self.run("attention", 4 * heads * sum(q * k for q, k in tiles) * size)
+            scores = heads * sum(q * k for q, k in tiles)
+            if self.on_cpu:  # half of what the doctor times is the softmax, at any size of head
+                size = (_LANES * math.ceil(size / _LANES) + TIMED_HEAD_SIZE) // 2
+                for each in (self.forward, self.backward):  # these cost a score about a GELU
+                    each.run("gelu_tanh", scores * (call.biased + (call.dropout > 0)), 0)
+            self.run("attention", 4 * scores * size)
             return
         projected = heads * size * (call.queries + 2 * call.keys * call.kv_heads / call.heads)
         self.move(2 * projected, projected, kernels=3)  # dense copies, and zeroed gradients

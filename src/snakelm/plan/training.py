@@ -22,7 +22,7 @@ from snakelm.plan.schema import PlannedParts
 _FSDP_PASS_CALLS = 60  # its hooks, for each group and pass
 _FSDP_EXCHANGE_CALLS = 120  # to gather or to reduce a group,
 _FSDP_WEIGHT_CALLS = 15  # and more for each of its weights
-_RECOMPUTE_CALLS = 100
+_RECOMPUTE_CALLS = 200
 _STAGE_CALLS = 100  # for each turn of a pipeline stage
 _WEIGHT_CALLS = 20  # the optimiser's, for each weight
 _MUON_BYTES = 60  # that it reads and writes for each element of a shard
