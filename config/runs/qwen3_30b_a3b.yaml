@@ -1,7 +1,8 @@
 # Qwen3-30B-A3B's shape and tokenizer, from random weights: 30.5B parameters, of which a token
 # passes 3.3B, on 8 nodes of 8 BW1000 (64 GB). It has been planned, and has not run.
 # 100 steps read the sample corpus about once. A model worth having needs far more of both.
-# A checkpoint takes 366 GB.
+# A checkpoint takes 366 GB. Expert parallelism needs fast links between a node's cards, and the
+# device table assumes PCIe: run the doctor on yours, and then `snakelm plan --search`.
 needs_accelerators: true # where there are too few, the workflow plans and rehearses it
 model:
   family: llama

@@ -93,6 +93,21 @@ def test_the_settings_that_a_search_prints_give_its_prediction():
     assert all(choice["training"]["memory"]["fits"] for choice in choices)
 
 
+def test_a_search_spreads_experts_whose_weights_outweigh_their_tokens():
+    sizes = "model.layers=2 model.seq_length=512 train.global_batch_size=8"
+    line = f"qwen3_30b_a3b --device BW1000 --set {sizes} parallel.data=8 parallel.pipeline=1"
+    best = plan(f"{line} --search --top 1")["search"]["choices"][0]
+    assert best["settings"]["parallel"]["expert"] > 1
+    assert best["training"]["samples_per_second"] >= plan(line)["samples_per_second"]
+
+
+def test_a_search_divides_a_sample_that_is_too_long_for_a_node():
+    sizes = "model.seq_length=262144 train.global_batch_size=1 parallel.data=1"
+    line = f"llama_7b --device A100 --devices-per-node 2 --set {sizes} --search --devices 16"
+    choices = plan(line)["search"]["choices"]
+    assert choices and all(choice["settings"]["parallel"]["context"] > 1 for choice in choices)
+
+
 def test_a_search_keeps_tensor_groups_in_a_node_and_generation_on_the_devices():
     line = "gpt2 --device Z100 --devices-per-node 2 --set inference.tensor=4"
     assert "must lie within one node" in plan(line)["problems"][0]

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 import torch
@@ -12,7 +13,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from snakelm.checkpoint.sizing import architecture_of_run, find_run_file
 from snakelm.config import ParallelConfig, load_run, parse_run
 from snakelm.core.errors import UserError
-from snakelm.hardware.diagnosis import AllReduce, Device, Diagnosis, KernelRates, Passes, RankResult
+from snakelm.hardware.diagnosis import (
+    AllReduce,
+    Collective,
+    Device,
+    Diagnosis,
+    Exchange,
+    KernelRates,
+    Lockstep,
+    Passes,
+    RankResult,
+)
 from snakelm.hardware.gemm_profile import GemmProfile
 from snakelm.kernels.newton_schulz import orthogonalize
 from snakelm.plan.machine import find_machine
@@ -185,6 +196,16 @@ def test_a_plan_says_what_it_assumes_of_the_router():
     chosen = torch.rand(4000, 8, 16, generator=torch.Generator().manual_seed(0)).topk(2).indices
     seen = torch.zeros(4000, 16).scatter_(1, chosen.flatten(1), 1).sum(1).mean()
     assert f"reads {seen:.3g} of a layer's 16" in said
+
+
+def test_cpu_ranks_pay_for_each_collective_and_wait_for_the_slowest(ideal, tmp_path):
+    run = small(parallel={"data": 2})
+    plain, diagnosis = ideal(run).step_parts, Diagnosis.read(tmp_path / "doctor.json")
+    exchanges = dict.fromkeys(get_args(Collective), Exchange(1.0, 2 / BUS))
+    diagnosis.within_node.lockstep = Lockstep(exchanges=exchanges, lag=0.1)
+    parts = plan_run(run, replace(find_machine("cpu"), diagnosis=diagnosis)).training.step_parts
+    sums = 4 + 1 + 2  # of each layer's gradients and of the rest, and those that end a step
+    assert parts.communication == pytest.approx(plain.communication + sums + 0.1 * plain.compute)
 
 
 def test_tiles_before_a_window_take_no_time(ideal):

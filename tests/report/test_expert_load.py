@@ -72,7 +72,7 @@ def test_a_collapsed_router_is_named_with_its_experts(run):
         "The router has collapsed in layer 1. In layer 1, 100.0% of the load is on experts 7 and "
         "5, where 25.0% would be even, and none on experts 0, 1, 2, 3, 4 and 6."
     )
-    assert "Raise train.balance_loss from 0.01 to 0.03" in found
+    assert "Raise train.balance_loss from 0.04 to 0.12" in found
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from tiny import LAYOUT_3D, assert_equivalent, assert_identical, curve, newest, 
 from benchmarks.tensor_memory import random_examples
 from snakelm.checkpoint.manifest import MANIFEST, TrainingState
 from snakelm.core.errors import UserError
+from snakelm.kernels.native import gemm
+from snakelm.kernels.newton_schulz import orthogonalize, plain_orthogonalize
 from snakelm.models import architecture_of
 from snakelm.models.weights import InitialWeights
 from snakelm.parallel.dealing import deal
@@ -36,6 +38,15 @@ def projections(name, matrix):
     if name.endswith("qkv.weight"):
         return [part.flatten(0, 1) for part in matrix.view(2, 32, -1).split([16, 8, 8], 1)]
     return [matrix[::2], matrix[1::2]] if name.endswith("up.weight") else [matrix]
+
+
+@pytest.mark.parametrize("in_c", [False, True])
+@pytest.mark.parametrize("shape", [(130, 300), (300, 130)])
+def test_newton_schulz_is_its_polynomial_on_the_singular_values(monkeypatch, shape, in_c):
+    monkeypatch.setattr(gemm, "is_amd", lambda: in_c)
+    matrices = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    expected = torch.stack([plain_orthogonalize(each, 1e-7) for each in matrices])
+    torch.testing.assert_close(orthogonalize(matrices, 1e-7), expected, atol=1e-5, rtol=0)
 
 
 def test_it_makes_the_updates_of_pytorchs_muon_on_each_projection(tiny, monkeypatch):

@@ -96,6 +96,28 @@ def test_a_twin_keeps_the_kinds_of_parallelism_and_nothing_large(
     assert (attention_of(twin.model).group_size > 1) == (name == "llama_7b")
 
 
+@pytest.mark.parametrize(
+    ("overrides", "axes"),
+    [
+        ([], {"data": 2, "expert": 2, "pipeline": 2}),
+        (["parallel.context=4"], {"data": 2, "expert": 2, "context": 2, "pipeline": 2}),
+        (
+            ["parallel.context=2", "parallel.tensor=2", "parallel.sequence=true"],
+            {"data": 2, "expert": 2, "context": 2, "pipeline": 2},
+        ),
+        (
+            ["parallel.context=2", "parallel.tensor=2", "parallel.expert=1"],
+            {"context": 2, "tensor": 2, "pipeline": 2},
+        ),
+    ],
+)
+def test_a_twin_has_few_experts_and_eight_ranks_at_most(overrides, axes):
+    twin = twin_of(shipped("qwen3_30b_a3b", *overrides))
+    assert {axis: size for axis, size in twin.parallel.axes.items() if size > 1}.keys() <= {*axes}
+    assert all(getattr(twin.parallel, axis) == size for axis, size in axes.items())
+    assert twin.parallel.ranks <= 8 and 2 < twin.model.experts <= 8
+
+
 @pytest.mark.parametrize(("name", "present"), [("gpt2", 0), ("gpt2_345m", 2), ("t5_small", 1)])
 def test_the_settings_for_the_devices_present_fit_and_end_the_rehearsing(
     tmp_path, monkeypatch, store, name, present
@@ -260,3 +282,15 @@ def test_the_7b_llama_is_planned_for_its_own_cards(tmp_path, store):
     assert metrics["model"]["parameters"] == 6_738_415_616  # as Meta's
     assert (metrics["plan"]["fits"], metrics["plan"]["training"]["devices"]) == (True, 64)
     assert folder.read_json("results/llama_7b/rehearsal/model/config.json")["model_type"] == "llama"
+
+
+@pytest.mark.slow
+@pytest.mark.soak
+def test_qwen3_with_experts_is_planned_for_bw1000_nodes(tmp_path, store):
+    folder = Folder(tmp_path / "work", store)
+    assert "BW1000" in folder.snakemake("results/qwen3_30b_a3b/metrics.json")
+    metrics = folder.read_json("results/qwen3_30b_a3b/metrics.json")
+    assert metrics["model"]["parameters"] == 30_532_122_624  # as the released model has
+    assert (metrics["plan"]["fits"], metrics["plan"]["training"]["nodes"]) == (True, 8)
+    exported = folder.read_json("results/qwen3_30b_a3b/rehearsal/model/config.json")
+    assert exported["model_type"] == "qwen3_moe"

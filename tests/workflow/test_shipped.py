@@ -26,7 +26,7 @@ def test_all_is_the_recipes_under_a_slurm_profile(folder):
     for name in ("gpt2", "gpt2_345m", "gpt2_13b", "t5_small"):
         assert f"results/{name}/metrics.json" in output
     assert "results/demo/" not in output
-    assert "llama_7b" not in output
+    assert "llama_7b" not in output and "qwen3" not in output
     assert "nodes=24, tasks=96, gres=dcu:4" in output
 
 

@@ -52,7 +52,7 @@ class TrainConfig(Section):
     z_loss: NonNegativeFloat = 0.0
     """Also minimise this times the square of the logits' log-sum-exp, which keeps them from
     drifting. PaLM has 1e-4. Reported losses are without it."""
-    balance_loss: NonNegativeFloat = 0.01
+    balance_loss: NonNegativeFloat = 0.04
     """With `model.experts`, also minimise this times the load-balancing loss, which is 1 when all
     experts get as many tokens. Reported losses are without it."""
 

@@ -66,7 +66,7 @@ def twin_of(run: RunConfig) -> RunConfig:
 
 def _layout_of(run: RunConfig) -> dict[str, Any]:
     """Where all axes together take too many ranks, DP goes, or TP if the experts need DP."""
-    ways = _narrowed(run.parallel.model_dump(include=set(run.parallel.axes)))
+    ways = _narrowed(run.parallel.model_dump(include={*map(str, run.parallel.axes)}))
     if math.prod(ways.values()) // ways["expert"] > _MOST_RANKS:
         ways["tensor" if ways["expert"] > 1 else "data"] = 1
     kept = run.parallel.model_dump(include={"zero", "schedule"})

@@ -63,8 +63,8 @@ def measure_kernels(
         one_round = _as_in_a_step if is_cpu else partial(_back_to_back, device)
         list(one_round(trials))  # memory is touched for the first time
         for _ in range(_ROUNDS):  # they take turns, so that a busy spell does not decide
-            for trial, direction, seconds in one_round(trials):
-                rates[trial.kernel, direction].append(seconds / trial.units)
+            for trial, direction, taken in one_round(trials):
+                rates[trial.kernel, direction].append(taken / trial.units)
     seconds = {
         trial.kernel: Passes(*(usual(rates[trial.kernel, direction]) for direction in range(2)))
         for trial in trials
@@ -126,7 +126,7 @@ def _as_in_a_step(trials: list[_Trial]) -> Iterator[_Timing]:
     torch.autograd.grad(  # it takes the latest operations first
         [output for output, _ in learning],
         [each for _, trial in learning for each in trial.inputs],
-        [trial.gradient for _, trial in learning],  # type: ignore[misc]
+        [trial.gradient for _, trial in learning],
     )
     for (trial, started), (_, ended) in pairwise(marks):
         yield trial, 1, ended - started

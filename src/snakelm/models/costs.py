@@ -52,6 +52,7 @@ class Footprint:
     expert: int = 1
     grouped_matmul: bool = False  # for the experts, in place of a loop
     expert_load: float = 1.0  # the tokens that this rank's experts get, over the mean of all ranks
+    is_inference: bool = False
 
     @property
     def gathers_sequence(self) -> bool:

@@ -72,6 +72,8 @@ class ExpertsSpec(Part):
             *(each._replace(of_experts=True) for each in self._routed_memory(sizes, length)),
             Operation(rows, 2 * whole + rows, whole * (1 + bool(self.shared)) + 2 * rows),
         ]
+        if sizes.is_inference and sizes.on_cpu:  # one kernel takes a few rows at a time
+            operations = [Operation(0, 3 * whole + 4 * tokens * self.count)]
         if self.shared:  # beside the routed experts' output, or its gradient
             up, *rest = self.shared.memory(sizes, length)
             for each in (up._replace(kept=0), *rest):

@@ -192,7 +192,14 @@ def inference_memory(
     if not config.has_encoder:  # then the two share the positions
         new = min(new, config.context_length - length)
     sizes = Footprint(
-        config.hidden_size, batch, ITEM_BYTES[precision], settings.tensor, False, attention, on_cpu
+        config.hidden_size,
+        batch,
+        ITEM_BYTES[precision],
+        settings.tensor,
+        False,
+        attention,
+        on_cpu,
+        is_inference=True,
     )
 
     # The prompts pass at once, through all but an encoder's decoder. Steps have a token a beam.

@@ -15,6 +15,7 @@ from snakelm.plan.machine import ITEM_BYTES, Machine
 
 _OF_PEAK = 0.7  # what a model's matmuls reach of a data sheet's figure
 _OF_CEILING = 0.9  # and of the fastest matmul that was timed
+_OF_CPU_CEILING = 0.75  # which is of one large square, at the best moment so far
 _OF_BANDWIDTH = 0.8
 _OF_LINK = 0.7  # what an all-reduce reaches
 _FUSED_ATTENTION = 0.6  # of the matmuls' rate. Its backward pass makes 2.5 times the FLOPs
@@ -46,7 +47,7 @@ class Rates:
         self._examined = machine.diagnosis.ranks if machine.diagnosis else []
         hosts = len({rank.host for rank in self._examined}) or 1
         # The doctor's ranks shared their host too.
-        counted = (rank.kernels and rank.kernels.cores for rank in self._examined)
+        counted = (rank.kernels.cores for rank in self._examined if rank.kernels)
         cores = next(filter(None, counted), machine.cores)
         then = cores_of_a_rank(cores, len(self._examined) // hosts or 1)
         now = cores_of_a_rank(cores, self.sharers)
@@ -173,8 +174,11 @@ class Rates:
         machine, precision, spec = self.machine, self.precision, self.machine.spec
         examined = [r.gemm_flops[precision] for r in self._examined if precision in r.gemm_flops]
         if machine.profile and (ceiling := machine.profile.ceiling_flops.get(precision)):
-            flops = _OF_CEILING * ceiling / self.sharers
-            basis = f"{_OF_CEILING:.0%} of the GEMM profile's ceiling"
+            share = _OF_CPU_CEILING if self.is_cpu else _OF_CEILING
+            flops, basis = (
+                share * ceiling / self.sharers,
+                f"{share:.0%} of the GEMM profile's ceiling",
+            )
         elif examined:
             flops = _OF_CEILING * min(examined) / self._crowding
             basis = f"{_OF_CEILING:.0%} of what the doctor measured on the slowest rank"

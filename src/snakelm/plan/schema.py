@@ -73,17 +73,11 @@ class TrainingPlan(BaseModel):
     steps: int | None  # None where they follow from epochs of a corpus
     seconds_to_finish: float | None
     corrections: list[Correction] = []  # which the times and rates above include
+    is_guess: bool = False  # whether they rest on no measurement and no data sheet
 
     @property
     def timed_runs(self) -> list[str]:
         return list(dict.fromkeys(run.name for each in self.corrections for run in each.runs))
-
-    @property
-    def measured_share(self) -> float:
-        """How much of the step rests on real runs."""
-        parts = dict(self.step_parts)
-        measured = sum(parts[c.part] * run.weight for c in self.corrections for run in c.runs)
-        return float(measured / self.step_seconds)
 
 
 class InferencePlan(BaseModel):

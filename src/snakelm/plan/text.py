@@ -23,6 +23,7 @@ _COLUMNS = {
     "pipeline": "PP",
     "zero": "ZeRO",
 }
+_GUESSED = "Times are a guess until `snakelm doctor` or a run has measured this CPU."
 _PART_NAMES = {"pipeline_idle": "pipeline bubble"}
 
 
@@ -75,6 +76,7 @@ def _training(plan: TrainingPlan) -> str:
         ("  Step", _duration(plan.step_seconds)),
         *(("", line) for line in _table(parts, indent=2)),
         *zip(chain(["  Calibrated"], repeat("")), describe_corrections(plan), strict=False),
+        *([("", _GUESSED)] if plan.is_guess else []),
         (
             "  Speed",
             f"{_figure(plan.samples_per_second)} samples/s, {plan.tokens_per_second:,.0f} "

@@ -89,13 +89,14 @@ def _prompt_tokens(generated: Generated) -> int:
 
 
 def _earlier_plan(results: Results, folder: RunFolder) -> Plan | None:
-    """The workflow's, if it is older than the training that was timed, and knew none of it."""
+    """The workflow's, unless it is a guess, or is younger than the training, or knew of it."""
     with suppress(UserError, OSError):
         attempts = results.history.attempts
         if attempts and folder.plan.stat().st_mtime < attempts[-1].started:
             plan, first = Plan.read(folder.plan), _first_start(results)
             corrections = plan.training.corrections if plan.training else []
-            if all(run.started < first for each in corrections for run in each.runs):
+            knew = any(run.started >= first for each in corrections for run in each.runs)
+            if not (knew or (plan.training and plan.training.is_guess)):
                 return plan
     return None
 

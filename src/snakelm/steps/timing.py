@@ -17,7 +17,7 @@ from snakelm.report.evidence import CORE_WAIT_SHARE, SLOW_RANK_FACTOR, STEP_SPRE
 
 _FEWEST_STEPS, _MOST_STEPS = 2, 1000  # the latest
 _UNTIMED = ("warmup", "traced", "skipped")
-_TRAIN_KEYS = {"global_batch_size", "recompute", "optimizer", "compile", "z_loss", "balance_loss"}
+_TRAIN_KEYS = {"global_batch_size", "recompute", "optimizer", "compile"}
 
 
 def keep_step_times(run: RunConfig, folder: RunFolder, store: DataStore, since: float) -> None:

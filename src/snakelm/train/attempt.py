@@ -110,7 +110,7 @@ def _inspect(path: Path, mesh: Mesh) -> str | None:
 
 def restore(job: Job, mesh: Mesh, checkpoint: NativeCheckpoint | None) -> tuple[Trainer, list[str]]:
     """With notices about the steps to come."""
-    train, notices = job.run.train, []
+    train, notices = job.run.train, list[str]()
     state = checkpoint.manifest.state if checkpoint else None
     state = state or TrainingState(data_fingerprint=job.data_fingerprint, settings={})
     trainer = Trainer(job.architecture, job.run, mesh, state)

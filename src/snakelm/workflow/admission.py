@@ -146,7 +146,7 @@ def _outline(name: str, plan: Plan) -> str:
     figures = [f"{gib(plan.peak_bytes_per_device)} on its fullest rank"]
     training, on_cpu = plan.training, plan.device.type == CPU
     timed = ", ".join(training.timed_runs) if training else ""
-    if training and (timed or not on_cpu):  # a CPU's speed is unknown until it is measured
+    if training and not training.is_guess:
         figures.append(f"{training.samples_per_second:,.2f} samples/s")
         figures += [] if on_cpu else [f"{training.mfu:.1%} MFU"]
     figures.append(f"{gigabytes(plan.disk.peak_bytes)} of disk")

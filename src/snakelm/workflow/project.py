@@ -27,7 +27,6 @@ from snakelm.workflow.runs import Runs, link_results, run_file
 from snakelm.workflow.runtime import Runtime
 from snakelm.workflow.slurm.adoption import follow_jobs
 from snakelm.workflow.slurm.commands import LiveJob, list_nodes, live_jobs
-from snakelm.workflow.slurm.durations import Durations
 from snakelm.workflow.slurm.preflight import check_request
 from snakelm.workflow.slurm.request import Request, request_for
 from snakelm.workflow.status import jobs_of, submitted_jobs
@@ -53,7 +52,6 @@ class Project:
         self.rehearsals = Rehearsals(self.runs, self.site, on_cluster, self.config.rehearse)
         self.sweeps = Sweeps(self.runs, self.site, self.config.cluster)
         self.admission = Admission(self.runs, self.site, on_cluster, self.config.ignore_plan)
-        self._durations = Durations(self.store, self.site)
         self._forwarder: Forwarder | None = None
         self._listed: list[str] | None = None
         self._earlier_jobs: dict[str, LiveJob] = {}
@@ -120,9 +118,7 @@ class Project:
 
     def request(self, step: str, name: str) -> Request:
         assert self.config.cluster is not None
-        run, gres = self.runs[name], self.config.cluster.gres
-        minutes = self._durations.of_run(name, run) if step == "pretrain" else None
-        return request_for(step, name, run, self.site, gres, minutes=minutes)
+        return request_for(step, name, self.runs[name], self.site, self.config.cluster.gres)
 
     def prerequisites(self, step: Step, name: str, output: Path) -> list[Path]:
         """The missing image, check-up or evaluation data that a step waits for.

@@ -25,7 +25,6 @@ from snakelm.report.sweep import (
 from snakelm.steps.settings import write_request
 from snakelm.workflow.runs import Runs, run_file
 from snakelm.workflow.slurm.commands import list_nodes
-from snakelm.workflow.slurm.durations import Durations
 from snakelm.workflow.slurm.preflight import check_request
 from snakelm.workflow.slurm.request import Request, request_for
 
@@ -40,7 +39,6 @@ class Sweeps:
 
     def __init__(self, runs: Runs, site: SiteConfig, cluster: ClusterConfig | None) -> None:
         self._runs, self._site, self._cluster = runs, site, cluster
-        self._durations = Durations(runs.store, site)
         self._obstacles: dict[str, dict[str, str]] = {}
         self._tabled: list[str] = []
 
@@ -56,9 +54,7 @@ class Sweeps:
 
     def request(self, name: str, point: str) -> Request:
         assert self._cluster is not None
-        job = self._point(name, point)
-        minutes = self._durations.of_point(name, job)
-        return request_for_point(name, job, self._site, self._cluster.gres, minutes)
+        return request_for_point(name, self._point(name, point), self._site, self._cluster.gres)
 
     def check(self, name: str, point: str) -> None:
         """Refuse a point that the machines at hand cannot take."""
@@ -128,9 +124,7 @@ class Sweeps:
         return self._obstacles[name]
 
 
-def request_for_point(
-    name: str, point: Point, site: SiteConfig, gres: str, minutes: float | None = None
-) -> Request:
+def request_for_point(name: str, point: Point, site: SiteConfig, gres: str) -> Request:
     """For a job of the sweep of the run called `name`."""
     class_name = site.device_class(name)
     if point.shape and 0 < (room := site.nodes[class_name].count) < point.shape[1]:
@@ -139,7 +133,7 @@ def request_for_point(
             f"nodes.{class_name} in {SITE_FILE} has {room}. Change sweep.layouts, or name another "
             "class in placement.runs."
         )
-    request = request_for("sweep_point", name, point.run, site, gres, point.shape, minutes=minutes)
+    request = request_for("sweep_point", name, point.run, site, gres, point.shape)
     # On a shared node, another job's traffic would be timed too.
     return replace(request, exclusive=point.exclusive)
 

@@ -55,6 +55,7 @@ class PackedExperts:
         self._router, self._weights = router, (ups, downs)  # the tables have only addresses
         tables = (library.table_of([(w.values, w.scales) for w in each]) for each in (ups, downs))
         sizes = downs[0].inputs, downs[0].bits, ups[0].nbytes + downs[0].nbytes
+        self._settings: tuple[library.Argument, ...]
         self._settings = per_token, normalizes, *tables, *sizes, torch.from_numpy(routing.numbers)
 
     def __call__(self, tokens: Tensor) -> Tensor:

@@ -109,12 +109,11 @@ def request_for(
     gres: str,
     shape: tuple[int, int] | None = None,
     needs: Resources | None = None,
-    minutes: float | None = None,
 ) -> Request:
     """For a step of the run called `name`. `gres` is what the profile calls a device.
 
     `shape` gives the nodes and the tasks on each, which otherwise follow from the run's layout.
-    `needs` and `minutes` take the place of the step's own.
+    `needs` take the place of the step's own.
     """
     described = find_step(step)
     needs, class_name = needs or described.resources, class_name_for(described, name, site)
@@ -146,7 +145,7 @@ def request_for(
         gres=gres if has_devices else None,
         cpus_per_task=needs.cpus_per_task or kind.cpus_per_task or cpus,
         memory_mb=math.ceil(tasks * memory_mb),
-        minutes=math.ceil(min(kind.time_limit_minutes or limit, minutes or needs.minutes(run))),
+        minutes=math.ceil(min(kind.time_limit_minutes or limit, needs.minutes(run))),
         # A step that leaves devices free leaves them to others.
         exclusive=kind.exclusive and tasks >= kind.count,
         exclude=tuple(kind.exclude),

@@ -101,7 +101,7 @@ class _Qwen3Moe(_WithExperts):
         }
 
 
-def _names(block: str, gate: str, up: str, down: str) -> dict[str, Any]:
+def _names(block: str, gate: str, up: str, down: str, **more: Any) -> dict[str, Any]:
     modules = {
         "blocks.{}.mlp.router": Module(f"layers.{{}}.{block}.gate"),
         "blocks.{}.mlp.experts.{}.up": Module(f"layers.{{}}.{block}.experts.{{}}.up"),
@@ -112,6 +112,7 @@ def _names(block: str, gate: str, up: str, down: str) -> dict[str, Any]:
         "matrices": (gate, up, down),
         "modules": SHARED["modules"] | modules,
         "fused": SHARED["fused"] | {"up": (up, gate)},
+        **more,
     }
 
 
@@ -131,7 +132,7 @@ _MIXTRAL = _Mixtral(
     },
     aliases={"num_experts": "num_local_experts"},
     default_theta=1e6,
-    **_names("block_sparse_moe", "w1", "w3", "w2") | {"fixed": {"router_jitter_noise": 0.0}},
+    **_names("block_sparse_moe", "w1", "w3", "w2", fixed={"router_jitter_noise": 0.0}),
 )
 _QWEN3_MOE = _Qwen3Moe(
     "qwen3_moe",
