@@ -2,7 +2,8 @@
 # passes 3.3B, on 8 nodes of 8 BW1000 (64 GB). It has been planned, and has not run.
 # 100 steps read the sample corpus about once. A model worth having needs far more of both.
 # A checkpoint takes 366 GB. Expert parallelism needs fast links between a node's cards, and the
-# device table assumes PCIe: run the doctor on yours, and then `snakelm plan --search`.
+# device table assumes PCIe, on which a layout without it is predicted to be faster. So run the
+# doctor on your nodes, and then `snakelm plan --search`.
 needs_accelerators: true # where there are too few, the workflow plans and rehearses it
 model:
   family: llama

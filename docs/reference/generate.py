@@ -67,11 +67,13 @@ def tables(section: type[BaseModel], path: str, shown: dict[type[BaseModel], str
         return
     shown[section] = path
     yield table(section, section.model_fields)
+    fields = dict(section.model_fields)
     for family, variant in section.variants().items() if section is ModelConfig else ():
+        fields |= variant.model_fields
         if own := [name for name in own_keys(variant) if name != "family"]:
             yield f"With `family: {family}`, these keys are added or differ:\n"
             yield table(variant, own)
-    for name, field in section.model_fields.items():
+    for name, field in fields.items():
         inner_path = f"{path}.{name}{entry_of(field.annotation)}".lstrip(".")
         if alternatives := list(sections_in(field.annotation)):
             yield f"### `{inner_path}`\n"

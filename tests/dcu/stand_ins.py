@@ -170,6 +170,8 @@ def plugged_in(card, count=4):
         "CUDAGraph": lambda: graph,
         "graph_pool_handle": object,
         "_get_device_index": lambda *arguments: 0,
+        "get_sync_debug_mode": lambda: 0,
+        "set_sync_debug_mode": lambda mode: None,
         **dict.fromkeys(("set_device", "synchronize", "empty_cache"), lambda *arguments: None),
     }
     others = {
@@ -177,6 +179,7 @@ def plugged_in(card, count=4):
         "torch.compile": runtime.compile,
         "torch.Generator": lambda device="cpu": _GENERATOR(),
         "torch.nn.functional.scaled_dot_product_attention": runtime.attend,
+        "torch.nn.functional.grouped_mm": Mock(side_effect=RuntimeError("not on this device")),
         "torch._C._host_emptyCache": lambda: None,
         "torch._C._cuda_endAllocateToPool": lambda _, pool: runtime.capturing_pools.remove(pool),
         "torch.cuda.graph.default_capture_stream": None,

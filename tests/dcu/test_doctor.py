@@ -28,11 +28,11 @@ def examine(tmp_path, monkeypatch):
     monkeypatch.setitem(kernel_timing._SHAPE, "cuda", (256, 128))
     monkeypatch.setattr(kernel_timing, "_ROUNDS", 1)
 
-    def examine(card, promised=site.nodes[site.placement.device_steps].device):
+    def examine(card, promised=site.nodes[site.placement.device_steps].device, **model):
         monkeypatch.setenv(DEVICE_VARIABLE, promised)
         folder = RunFolder(tmp_path / "run")
         with plugged_in(card):
-            run_step(typical_run(), folder, DataStore(tmp_path / "data"))
+            run_step(typical_run().replace(model=model), folder, DataStore(tmp_path / "data"))
         return Diagnosis.read(folder.doctor)
 
     return examine
@@ -52,6 +52,11 @@ def test_a_z100_passes_with_the_shipped_site_file(examine, name, entry):
     assert said(diagnosis, "ok", "compiler") == ["training compiles nothing"]
     assert len(said(diagnosis, "warning", "device", "arithmetic")) == (entry is None)
     assert "flash_attn" not in str(diagnosis.findings)  # it has no kernels for this card
+
+
+def test_a_card_without_a_grouped_matmul_passes_and_says_so(examine):
+    diagnosis = examine(Z100, family="llama", activation="silu", experts=4)
+    assert diagnosis.passed and set(diagnosis.ranks[0].grouped_matmul.values()) == {False}
 
 
 def test_another_known_card_than_the_site_files_still_fails(examine):

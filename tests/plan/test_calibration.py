@@ -12,6 +12,9 @@ from tiny import events
 from snakelm.checkpoint.sizing import find_run_file
 from snakelm.config import RunFolder, load_run
 from snakelm.data.store import DataStore
+from snakelm.hardware.best_ceilings import CEILINGS_FOLDER, Ceiling, keep_best
+from snakelm.hardware.card import processor_name
+from snakelm.hardware.cores import usable_cores
 from snakelm.plan.machine import find_machine
 from snakelm.plan.planner import plan_run
 from snakelm.plan.schema import PlannedParts
@@ -34,7 +37,7 @@ def gpt2(*overrides):
 
 
 def planned(run, device="Z100"):
-    return plan_run(run, find_machine(device).with_step_times(STORE))
+    return plan_run(run, find_machine(device).with_earlier_runs(STORE))
 
 
 def measure(name, run, started=1.0, disturbance=None, **factors):
@@ -100,7 +103,7 @@ def test_a_search_is_corrected_too():
     measure("first", gpt2(), compute=2)
     plain, corrected = (
         search(gpt2(), machine, limit=1).choices[0].training
-        for machine in (find_machine("Z100"), find_machine("Z100").with_step_times(STORE))
+        for machine in (find_machine("Z100"), find_machine("Z100").with_earlier_runs(STORE))
     )
     assert corrected.timed_runs == ["results/first"]
     assert corrected.step_parts.compute > 1.5 * plain.step_parts.compute
@@ -140,3 +143,18 @@ def test_a_real_runs_events_become_its_step_times(tiny, unbroken):
     plan = planned(times.run, "cpu").training
     assert plan.step_seconds == pytest.approx(times.seconds) and not plan.is_guess
     assert plan_run(times.run, find_machine("cpu")).training.is_guess
+
+
+def test_a_cpu_is_planned_with_its_ceiling_and_the_cores_of_its_newest_run(monkeypatch):
+    run = gpt2("train.precision=fp32")
+    for started, cores in enumerate((7, 5)):
+        times = measure(f"on{cores}", run, started)
+        times.model_copy(update={"device_name": processor_name(), "cores": cores}).keep(KEPT)
+    ceiling = Ceiling(
+        device_name=processor_name(), threads=usable_cores(), kind="fp32", per_second=4e11
+    )
+    keep_best(STORE.root / CEILINGS_FOLDER, ceiling)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as Snakemake sets it for the report
+    plan = planned(run, "cpu")
+    assert plan.training.timed_runs == ["results/on5"] and "5 core(s)" in plan.assumptions[-1]
+    assert plan.training.peak_flops == 4e11 / run.parallel.ranks

@@ -315,7 +315,7 @@ def test_measurements_take_the_place_of_the_table():
     measured = plan_run(recipe(), replace(machine, profile=profile_of("Z100")))
     assert measured.samples_per_second < listed.samples_per_second / 2
     assert measured.training.peak_flops == listed.training.peak_flops == 20.48e12
-    assert "4.5 TFLOP/s, 90% of the GEMM profile's ceiling" in " ".join(measured.assumptions)
+    assert "4.5 TFLOP/s, 90% of the measured GEMM ceiling" in " ".join(measured.assumptions)
 
 
 def test_another_devices_measurements_are_left_out_or_refused(tmp_path):

@@ -59,6 +59,8 @@ def test_a_step_that_overflows_leaves_the_balancing_as_it_was(tiny, out):
         ({"model": MOE | {"num_local_experts": 8}}, "Here it is model.experts"),
         ({"train": {"balance_loss": 0.1}}, "balance_loss is for a model with experts"),
         ({"parallel": {"data": 2, "expert": 2}}, "parallel.expert is for a model with experts"),
+        ({"model": MOE | {"experts_per_token": 1}}, "router could not learn"),
+        ({"parallel": {"context": 3}}, "Set parallel.context to one of 1, 2, 4"),
         ({"model": MOE, "parallel": {"expert": 2}}, r"expert \(2\) must divide data \(1\)"),
         ({"model": MOE | {"experts": 3}, "parallel": {"data": 2, "expert": 2}}, r"experts \(3\)"),
         (

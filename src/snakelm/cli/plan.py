@@ -73,7 +73,7 @@ def plan(
         device, folder, per_node=devices_per_node, profile=gemm_profile, doctor=doctor
     )
     if not uncalibrated:
-        machine = machine.with_step_times(store)
+        machine = machine.with_earlier_runs(store)
     if nodes:
         if (per_node := machine.holding(run).device.per_node) is None:
             raise UserError("on CPUs, give --devices for the ranks, or else --devices-per-node too")

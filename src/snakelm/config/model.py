@@ -153,6 +153,10 @@ class ModelConfig(Section):
         """In each layer that has a router."""
         return 0
 
+    def problems_from_scratch(self) -> Iterator[str]:
+        """What a trained model may have, but one from random weights should not."""
+        return iter(())
+
     def dropout_at(self, site: Literal["embedding", "attention", "residual"]) -> float:
         own: float | None = getattr(self, f"{site}_dropout")
         return self.dropout if own is None else own
@@ -167,11 +171,8 @@ class ModelConfig(Section):
         most = math.gcd(*self.tensor_parallel_sizes.values())
         for name, size in self.tensor_parallel_sizes.items():
             if size % ranks:
-                fits = [str(n) for n in range(1, most + 1) if most % n == 0]
-                return (
-                    f"model.{name} ({size}) is not divisible by {key} ({ranks}). "
-                    f"Set {key} to one of {', '.join(fits)}."
-                )
+                problem = f"model.{name} ({size}) is not divisible by {key} ({ranks})."
+                return f"{problem} {choose_divisor(key, most)}"
         return None
 
     def without_sizes(self) -> dict[str, Any]:
@@ -270,3 +271,8 @@ def _class_for(values: dict[str, Any]) -> type[ModelConfig]:
         "ModelConfig",
         [{"type": "literal_error", "loc": ("family",), "input": name, "ctx": expected}],
     )
+
+
+def choose_divisor(key: str, number: int) -> str:
+    fits = [str(n) for n in range(2, number + 1) if number % n == 0]
+    return f"Set {key} to one of 1, {', '.join(fits)}." if fits else f"Set {key} to 1."

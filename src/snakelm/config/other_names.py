@@ -69,8 +69,18 @@ _OTHERWISE = {
         "swiglu normalization position_embedding_type use_rotary_position_embeddings"
     ),
     "Set train.balance_loss, whose scale is not every framework's.": (
-        "router_aux_loss_coef moe_aux_loss_coeff aux_loss_alpha"
+        "router_aux_loss_coef moe_aux_loss_coeff aux_loss_alpha aux_loss aux_loss_coef"
     ),
+    "The router has no z-loss. train.z_loss is on the output layer's logits.": (
+        "router_z_loss router_z_loss_coef moe_z_loss_coeff"
+    ),
+    "List the layers without experts in model.dense_layers.": (
+        "decoder_sparse_step first_k_dense_replace moe_layer_freq"
+    ),
+    "Set model.shared_experts, which counts in units of model.expert_ffn_size.": (
+        "moe_shared_expert_intermediate_size shared_expert_intermediate_size"
+    ),
+    "Set model.rope_theta and model.rope_scaling.": "rope_parameters",
     "Set model.kv_heads, with family llama.": "group_query_attention",
     "Set model.tied_head, which means the opposite.": "untie_embeddings_and_output_weights",
     "Set train.precision to bf16 or fp16.": "bf16 fp16 mixed_precision torch_dtype",
@@ -87,6 +97,7 @@ _ADVICE = {
 _VALUES = {
     "fused": "flash flash_attention flash_attention_2 sdpa",
     "plain": "eager math unfused",
+    "llama": "mistral mixtral qwen2 qwen3 qwen3_moe",
     "wsd": "WSD warmup_stable_decay",
     "bf16": "bfloat16",
     "fp16": "float16 half",

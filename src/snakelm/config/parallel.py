@@ -118,7 +118,9 @@ class ParallelConfig(Section):
         if self.data % self.expert:
             raise ValueError(
                 f"expert ({self.expert}) must divide data ({self.data}), since the data-parallel "
-                f"ranks hold the experts. Set parallel.data to a multiple of {self.expert}."
+                "ranks hold the experts. Set parallel.expert to "
+                f"{math.gcd(self.expert, self.data)}, or parallel.data to a multiple of "
+                f"{self.expert}."
             )
         if self.pipeline > 1 and self.zero > 1:
             raise ValueError(

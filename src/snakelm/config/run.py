@@ -1,5 +1,6 @@
 """A run file: its sections, and the checks that span them."""
 
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -19,7 +20,7 @@ from snakelm.config.inference import InferenceConfig
 from snakelm.config.limits import MOST_RANKS, MOST_SAMPLES
 from snakelm.config.measure import MeasureConfig
 from snakelm.config.mistakes import Conflicts
-from snakelm.config.model import AnyModelConfig, ModelConfig, Role
+from snakelm.config.model import AnyModelConfig, ModelConfig, Role, choose_divisor
 from snakelm.config.parallel import ParallelConfig
 from snakelm.config.section import Section
 from snakelm.config.sweep import SweepConfig
@@ -213,7 +214,12 @@ class RunConfig(Section):
         if not experts and self.train.balance_loss not in (0, TrainConfig().balance_loss):
             yield "train.balance_loss is for a model with experts, and this has none"
         if experts % ranks:
-            yield f"model.experts ({experts}) is not divisible by parallel.expert ({ranks})"
+            yield (
+                f"model.experts ({experts}) is not divisible by parallel.expert ({ranks}). "
+                f"{choose_divisor('parallel.expert', math.gcd(experts, self.parallel.data))}"
+            )
+        if self.data and not self.weights:
+            yield from self.model.problems_from_scratch()
 
     def _context_conflicts(self) -> Iterator[str]:
         model, parallel = self.model, self.parallel
@@ -226,11 +232,15 @@ class RunConfig(Section):
         both = (
             f"{context} x parallel.tensor ({parallel.tensor})" if parallel.tensor > 1 else context
         )
+        tokens = model.seq_length // (parallel.tensor if parallel.sequence else 1)
+        remedy = choose_divisor(
+            "parallel.context", math.gcd(model.heads // parallel.tensor, tokens)
+        )
         if model.heads % (parallel.context * parallel.tensor):
-            yield f"model.heads ({model.heads}) is not divisible by {both}"
+            yield f"model.heads ({model.heads}) is not divisible by {both}. {remedy}"
         if model.seq_length % parallel.shards("sequence"):
             divisor = both if parallel.sequence else context
-            yield f"model.seq_length ({model.seq_length}) is not divisible by {divisor}"
+            yield f"model.seq_length ({model.seq_length}) is not divisible by {divisor}. {remedy}"
 
     def _purpose_conflicts(self) -> Iterator[str]:
         if self.data is None and self.weights is None:

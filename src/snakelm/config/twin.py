@@ -25,6 +25,8 @@ def twin_of(run: RunConfig) -> RunConfig:
     parallel, experts = _layout_of(run), run.model.fewest_experts(_WAYS)
     if experts:  # an odd number would not divide among the ranks
         experts["experts"] += experts["experts"] % parallel["expert"]
+    if any(run.model.problems_from_scratch()):  # which the twin, unlike such a run, trains from
+        experts["experts_per_token"] = 2
     has_many = run.trains and (run.micro_batches > 1 or run.parallel.pipeline > 1)
     interleaves = run.parallel.stages > run.parallel.pipeline
     pairs = run.data and run.data.pairs and {"lead_sentences": 1, "prefix": "summarize: "}

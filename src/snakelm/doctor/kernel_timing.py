@@ -28,10 +28,13 @@ from snakelm.models.layers import FusedRMSNorm
 _SHAPE = {"cpu": (2048, 512), "cuda": (8192, 4096)}  # of an activation
 _LENGTH = 256
 # A CPU's rate differs by a third between shapes, and a square of 512 is among its best.
-_MATMULS = {
-    "cpu": [(704, 352, 1056), (448, 1408, 352), (896, 416, 416), (352, 416, 1664), (640, 896, 288)],
-    "cuda": [(8192, 4096, 4096)],
-}
+_CPU_MATMULS = (
+    (704, 352, 1056),
+    (448, 1408, 352),
+    (896, 416, 416),
+    (352, 416, 1664),
+    (640, 896, 288),
+)
 _LONGEST_MATMUL_SECONDS = 0.01  # emulated 16-bit matmuls get fewer rows
 _SMALL_MATMUL = 256, 128, 128  # the least that takes the same way as a large one
 _CHAIN = 50
@@ -167,7 +170,7 @@ def _trials(
     # The end of the first one's backward pass is not marked.
     yield from (_both_ways("call", _CHAIN, _chain, gain[:8], gain[:8]) for _ in range(2))
     small, norm = x[:4, :16].view(2, 2, 16), FusedRMSNorm(16, 1e-5, device=device, dtype=dtype)
-    shapes = cycle(_MATMULS[device.type])
+    shapes = cycle(_CPU_MATMULS if device.type == "cpu" else [(rows, width, width)])
     for place, trial in enumerate(others):
         if place % 2 == 0:  # most of a step is matmuls
             m, k, n = next(shapes)

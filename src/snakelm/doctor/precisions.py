@@ -50,6 +50,8 @@ def try_precisions(run: RunConfig, device: torch.device) -> Trials:
         best = choose_kernels(variant, device)
         if best.precision == precision:  # tf32 falls back to fp32 where there is none
             _try_precision(trials, best, training_attention(run), device)
+        if run.model.routed_experts and precision in trials.gemm_flops:
+            trials.grouped_matmul[precision] = has_grouped_matmul(device, best.dtype)
     return trials
 
 
@@ -68,7 +70,6 @@ def _try_precision(
     matmul = partial(F.linear, *operands.to(device))
     seconds = min(seconds_per_call(matmul, device, _WINDOW_SECONDS) for _ in range(_WINDOWS))
     trials.gemm_flops[precision] = 2 * size**3 / seconds
-    trials.grouped_matmul[precision] = has_grouped_matmul(device, best.dtype)
 
     trials.attention[precision] = []
     for kind in ATTENTION:

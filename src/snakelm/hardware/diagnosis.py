@@ -128,6 +128,7 @@ class Storage(BaseModel):
 class Diagnosis(Record):
     """doctor.json. What a failure kept from being measured is empty."""
 
+    version: int = 2  # 1 has a CPU's kernels with their calls, and timed in a loop
     findings: list[Finding] = []
     versions: dict[str, str] = {}  # on rank 0
     ranks: list[RankResult] = []

@@ -44,6 +44,8 @@ class Router(nn.Module):
         if balance is not None:
             probabilities = balance.apply(self.layer, probabilities, chosen)
         shares = probabilities.gather(1, chosen)
+        if self.spec.normalizes and self.spec.per_token == 1:  # p / p has noise for a gradient
+            return chosen, 1 + 0 * shares
         return chosen, shares / shares.sum(1, keepdim=True) if self.spec.normalizes else shares
 
 

@@ -102,6 +102,13 @@ class LlamaConfig(ModelConfig):
         elif idle := self.model_dump(include=set(_EXPERT_KEYS), exclude_defaults=True):
             yield f"{next(iter(idle))} is for a model with experts. Set experts too"
 
+    def problems_from_scratch(self) -> Iterator[str]:
+        if self.experts > 1 and self.experts_per_token == 1 and self.normalize_top_k:
+            yield (
+                "with model.experts_per_token 1, a normalised probability is always 1, so the "
+                "router could not learn. Set model.normalize_top_k to false."
+            )
+
     def _problems_with_experts(self) -> Iterator[str]:
         if self.experts_per_token > self.experts:
             yield f"experts_per_token ({self.experts_per_token}) is above experts ({self.experts})"

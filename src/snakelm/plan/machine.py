@@ -1,8 +1,7 @@
 """The devices that a plan is for, and whatever has been measured on them."""
 
 import math
-import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -13,9 +12,9 @@ from snakelm.config import Precision, RunConfig, RunFolder
 from snakelm.config.section import suggest
 from snakelm.config.site import SITE_FILE, SiteConfig, load_site
 from snakelm.core.errors import UserError
-from snakelm.core.ranks import current_rank
 from snakelm.data.store import DataStore
 from snakelm.hardware.accelerators import accelerator_name, count_accelerators
+from snakelm.hardware.best_ceilings import CEILINGS_FOLDER, find_best
 from snakelm.hardware.card import Card, processor_name
 from snakelm.hardware.cores import usable_cores
 from snakelm.hardware.diagnosis import Diagnosis
@@ -41,6 +40,7 @@ class Machine:
     notes: tuple[str, ...] = ()  # on measurements that were left out, and on the nodes
     is_node_size_assumed: bool = False
     step_times: tuple[StepTimes, ...] = ()  # of real runs on such devices, the newest first
+    ceilings: dict[Precision, float] = field(default_factory=dict)  # that they measured on a CPU
 
     @property
     def is_cpu(self) -> bool:
@@ -50,26 +50,37 @@ class Machine:
     def cores(self) -> int:
         return usable_cores()
 
-    def with_step_times(self, store: DataStore, before: float = math.inf) -> "Machine":
-        """With those of the attempts that began on such devices before that Unix time."""
+    def with_earlier_runs(self, store: DataStore, before: float = math.inf) -> "Machine":
+        """With what they measured on such devices, if they began before that Unix time."""
         ranks = self.diagnosis.ranks if self.diagnosis else []
         processor = ranks[0].device.name if ranks else processor_name()
 
         @cache
-        def is_alike(name: str, cores: int | None) -> bool:
+        def is_alike(name: str) -> bool:
             if self.is_cpu:
-                is_elsewhere = cores is not None and processor != processor_name()
-                return name == processor and (is_elsewhere or cores == training_cores())
+                return name == processor
             return find_device(name) == self.spec if self.spec else name == self.device.name
 
         kept = read_step_times(store.root / STEP_TIMES_FOLDER)
-        alike = (t for t in kept if t.started < before and is_alike(t.device_name, t.cores))
-        return replace(self, step_times=tuple(alike))
+        alike = [each for each in kept if each.started < before and is_alike(each.device_name)]
+        cores, notes = alike[0].cores if alike else None, self.notes
+        same = tuple(each for each in alike if each.cores == cores)
+        if cores and (len(same) < len(alike) or cores != self.cores):
+            notes += (f"Only runs on {cores} core(s) calibrate, since the newest had so many.",)
+        ceilings: dict[Precision, float] = {}
+        for precision in ITEM_BYTES if self.is_cpu else ():
+            if best := find_best(store.root / CEILINGS_FOLDER, processor, self.cores, precision):
+                ceilings[precision] = best.per_second
+        return replace(self, step_times=same, ceilings=ceilings, notes=notes)
+
+    def ceiling(self, precision: Precision) -> float | None:
+        """The FLOP/s of the fastest matmul that was timed."""
+        own = self.profile.ceiling_flops if self.profile else {}
+        return own.get(precision) or self.ceilings.get(precision)
 
     def has_peak(self, precision: Precision) -> bool:
         """In the table, or as a measured ceiling."""
-        listed = self.spec and self.spec.peak_flops(precision)
-        return bool(listed or (self.profile and precision in self.profile.ceiling_flops))
+        return bool((self.spec and self.spec.peak_flops(precision)) or self.ceiling(precision))
 
     def holding(self, run: RunConfig) -> "Machine":
         """Where nobody gave a node's size, it is taken to hold the run's tensor-parallel groups."""
@@ -117,12 +128,6 @@ class Machine:
         measured = {*ceilings, *(precision for rank in ranks for precision in rank.gemm_flops)}
         has_tf32 = "tf32" in (self.spec.tflops if self.spec else measured)
         return Card(self.device.name, is_ampere=has_tf32, is_cpu=self.is_cpu)
-
-
-def training_cores() -> int:
-    """That the ranks of this host would keep busy, if they were started as this process was."""
-    threads, cores = os.environ.get("OMP_NUM_THREADS", ""), usable_cores()
-    return min(cores, int(threads) * current_rank().local_count) if threads.isdecimal() else cores
 
 
 def find_machine(

@@ -118,7 +118,8 @@ def plan_training(
         steps=steps,
         seconds_to_finish=steps and steps * parts.seconds,
         corrections=corrections,
-        is_guess=machine.is_cpu and not (machine.profile or machine.diagnosis or corrections),
+        is_guess=machine.is_cpu
+        and not (machine.has_peak(model.precision) or machine.diagnosis or corrections),
     )
 
 

@@ -82,16 +82,18 @@ class Rates:
             f"The doctor timed each kind of operation in {self.precision}, on {len(measured)} "
             f"rank(s). A rank here multiplies at {_flops(flops)} and adds at {_bytes(stream)}."
         )
+        if self.is_cpu and not _CPU_CALL_SECONDS.keys() <= rates.keys():
+            self.assumptions.append("The cost of a call is a guess. Run the doctor again.")
         return self._kernels_from(flops, stream) | rates
 
     @cached_property
     def peak_flops(self) -> float:
         """MFU's divisor: the table's peak, or else the fastest matmul measured or assumed."""
-        spec, profile = self.machine.spec, self.machine.profile
+        spec = self.machine.spec
         if spec and (peak := spec.peak_flops(self.precision)):
             return peak
-        if profile and self.precision in profile.ceiling_flops:
-            return profile.ceiling_flops[self.precision] / self.sharers
+        if ceiling := self.machine.ceiling(self.precision):
+            return ceiling / self.sharers
         self.assumptions.append(
             f"MFU is against the matmuls' rate, for want of a {self.precision} peak."
         )
@@ -173,11 +175,11 @@ class Rates:
     def _matmul_flops(self) -> float:
         machine, precision, spec = self.machine, self.precision, self.machine.spec
         examined = [r.gemm_flops[precision] for r in self._examined if precision in r.gemm_flops]
-        if machine.profile and (ceiling := machine.profile.ceiling_flops.get(precision)):
+        if ceiling := machine.ceiling(precision):
             share = _OF_CPU_CEILING if self.is_cpu else _OF_CEILING
             flops, basis = (
                 share * ceiling / self.sharers,
-                f"{share:.0%} of the GEMM profile's ceiling",
+                f"{share:.0%} of the measured GEMM ceiling",
             )
         elif examined:
             flops = _OF_CEILING * min(examined) / self._crowding

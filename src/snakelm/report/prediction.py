@@ -51,7 +51,7 @@ def _plan_what_ran(results: Results, folder: RunFolder, store: DataStore) -> Pla
         name = generated.device_name
         on_cpu = bool(profile and "instruction set" in profile.libraries)
     machine = find_machine(CPU if on_cpu else name, folder, per_node=per_node)
-    machine = machine.with_step_times(store, before=_first_start(results))
+    machine = machine.with_earlier_runs(store, before=_first_start(results))
     prompt_tokens = _prompt_tokens(generated) if generated else None
     return plan_run(_as_it_ran(results), machine, store, prompt_tokens=prompt_tokens)
 

@@ -82,7 +82,7 @@ def rehearsal_settings(name: str, run: RunConfig, site: SiteConfig) -> dict[str,
     }
     with suppress(UserError):
         machine = cluster_machine(run_folder(name), site)
-        if timed := machine.with_step_times(DataStore(site.data_folder)).step_times:
+        if timed := machine.with_earlier_runs(DataStore(site.data_folder)).step_times:
             settings["step_times"] = [each.started for each in timed]
     return json.loads(json.dumps(settings, default=str))
 
@@ -91,7 +91,7 @@ def run_step(run: RunConfig, folder: RunFolder, store: DataStore) -> None:
     name, site = folder.name, load_site()
     reason, plan, layouts = shortfall(name, run) or "", None, []
     try:
-        machine = cluster_machine(folder, site).with_step_times(store)
+        machine = cluster_machine(folder, site).with_earlier_runs(store)
         plan = plan_run(run, machine, store)
         layouts = search(run, machine, store=store, limit=_LAYOUTS).choices
         plan.write(folder.plan)

@@ -1,5 +1,6 @@
 """After an attempt at training: its step times are kept for later plans."""
 
+import os
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean, median, quantiles
@@ -8,9 +9,11 @@ from typing import Any
 from snakelm.config import RunConfig, RunFolder
 from snakelm.core.console import warn
 from snakelm.core.events import Event, EventTail
+from snakelm.core.ranks import current_rank
 from snakelm.data.store import DataStore
+from snakelm.hardware.cores import usable_cores
 from snakelm.models import training_attention
-from snakelm.plan.machine import CPU, training_cores
+from snakelm.plan.machine import CPU
 from snakelm.plan.schema import PlannedParts
 from snakelm.plan.step_times import STEP_TIMES_FOLDER, StepTimes
 from snakelm.report.evidence import CORE_WAIT_SHARE, SLOW_RANK_FACTOR, STEP_SPREAD
@@ -42,7 +45,7 @@ def _measured(run: RunConfig, folder: RunFolder, since: float) -> StepTimes | No
     if start is None or start["time"] < since or len(steps) < _FEWEST_STEPS:
         return None
     facts, parts = start["params"] | start["tags"], None
-    cores = training_cores() if facts["device_type"] == CPU else None
+    cores = _training_cores() if facts["device_type"] == CPU else None
     if split := [step["parts"] for step in steps if "parts" in step]:
         means = {part: fmean(each[part] for each in split) for part in PlannedParts.model_fields}
         parts = PlannedParts(**means)
@@ -61,6 +64,12 @@ def _measured(run: RunConfig, folder: RunFolder, since: float) -> StepTimes | No
         parts=parts,
         disturbance=_disturbance(run, steps, own_wait),
     )
+
+
+def _training_cores() -> int:
+    """That the ranks of this host kept busy."""
+    threads, cores = os.environ.get("OMP_NUM_THREADS", ""), usable_cores()
+    return min(cores, int(threads) * current_rank().local_count) if threads.isdecimal() else cores
 
 
 def _as_it_ran(run: RunConfig, facts: Event) -> dict[str, Any]:

@@ -77,12 +77,18 @@ def extension_notice(model: ModelConfig, stored: ModelConfig) -> str | None:
         if key in model.keys_of(Role.POSITIONS)
     ]
     before, after = stored.context_length, model.context_length
+    original = (model.model_dump().get("rope_scaling") or {}).get("original_positions") or 0
+    caution = ""
+    if original > before:
+        caution = f" Check original_positions: {original:,} is more than those weights have seen."
     if after == before:
         return (
-            f"Within the weights' context of {before:,}, this run changes {' and '.join(changes)}."
+            f"Within the weights' context of {before:,}, this run changes {' and '.join(changes)}. "
+            f"For a longer context, raise model.seq_length or model.max_positions.{caution}"
         )
     how = f"and changes {' and '.join(changes)}" if changes else "with the same rotary settings"
-    return f"This run extends the weights' context from {before:,} to {after:,} tokens, {how}."
+    extends = f"This run extends the weights' context from {before:,} to {after:,} tokens"
+    return f"{extends}, {how}.{caution}"
 
 
 def check_tunable(found: FoundModel, model: ModelConfig, tokenizer: Path) -> None:

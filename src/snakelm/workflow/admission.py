@@ -82,7 +82,7 @@ class Admission:
     def _plan(self, name: str) -> tuple[Machine, Plan] | None:
         if name not in self._plans:
             try:
-                machine = self._machine(name).with_step_times(self._runs.store)
+                machine = self._machine(name).with_earlier_runs(self._runs.store)
                 self._plans[name] = (
                     machine,
                     plan_run(self._runs[name], machine, self._runs.store_of(name)),

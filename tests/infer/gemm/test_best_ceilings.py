@@ -41,7 +41,7 @@ def profile(monkeypatch):
         monkeypatch.setattr("snakelm.infer.gemm.config.format_config", lambda *_: "")
         monkeypatch.setattr(gemm_profile, "measure_gemm_ceiling", lambda *_: flops)
         monkeypatch.setattr(gemm_profile, "measure_bandwidth", lambda _: flops / 10)
-        monkeypatch.setattr(ceilings, "_usable_cores", lambda: cores)
+        monkeypatch.setattr(ceilings, "usable_cores", lambda: cores)
         run.folder.gemm_profile.unlink(missing_ok=True)  # as Snakemake does
         step.run_step(RUN, run.folder, run.store)
         found = GemmProfile.read(run.folder.gemm_profile)
