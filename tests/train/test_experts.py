@@ -5,6 +5,8 @@ import pytest
 from tiny import assert_equivalent, assert_identical, curve, events
 
 from snakelm.core.errors import UserError
+from snakelm.train.twin import compare_on_this_rank
+from snakelm.train.verify import twin_of
 
 MOE = {"family": "llama", "experts": 8}
 SHORT = {"steps": 6, "eval_batches": 0}
@@ -75,3 +77,10 @@ def test_a_step_that_overflows_leaves_the_balancing_as_it_was(tiny, out):
 def test_mistakes_are_refused_by_name(tiny, sections, message):
     with pytest.raises(UserError, match=message):
         tiny.run(**sections)
+
+
+def test_rounding_does_not_fail_the_twin_of_a_deep_pipeline(tiny):
+    deep = tiny.run(model=MOE | {"layers": 16, "qk_norm": True}, parallel={"pipeline": 8})
+    twin = twin_of(deep).replace(parallel={"pipeline": 1}, train={"micro_batch_size": 4})
+    ((_, differences),) = compare_on_this_rank(twin)
+    assert max(differences.values()) <= 1e-4

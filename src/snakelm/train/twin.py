@@ -137,6 +137,7 @@ def _compare(twin: RunConfig, mesh: Mesh) -> dict[str, float]:
 
     recorder = ChoiceRecorder(trainer)
     seen: dict[str, list[float]] = defaultdict(list)
+    errors = [torch.zeros(shard.values.shape) for shard in trainer.model.shards]  # of all updates
     summed_loss, targets = trainer.evaluate(read, 0)  # first, as a run from stored weights does
     for first in range(0, len(samples), train.global_batch_size):
         result = trainer.step(trainer.batches(read, first))
@@ -151,14 +152,17 @@ def _compare(twin: RunConfig, mesh: Mesh) -> dict[str, float]:
             seen["routing"].append(plain.routing.shortfall)
             seen["balancing loss"].append(abs(reported / plain.routing.balance_loss - 1))
         seen["gradient norm"].append(abs(result.grad_norm / norm - 1))
-        for shard in trainer.model.shards:  # the fused update leaves them unscaled and clipped
-            expected = plain.parameters[shard.name].grad
-            assert expected is not None
-            seen["gradients"].append(_distance(shard, shard.gradient, expected, expected))
-    for shard in trainer.model.shards:
-        expected = plain.parameters[shard.name].detach()
-        change = expected - initial[shard.name]
-        seen["updated weights"].append(_distance(shard, shard.values, expected, change))
+        for shard, error in zip(trainer.model.shards, errors, strict=True):
+            expected = plain.parameters[shard.name]
+            assert expected.grad is not None  # the fused update leaves ours unscaled and clipped
+            gap = shard.gradient.cpu() - _part_of(expected.grad, shard)
+            seen["gradients"].append(_relative(gap, expected.grad))
+            # Left to itself, a deep model would magnify rounding from step to step.
+            error += shard.values.cpu() - _part_of(expected.detach(), shard)
+            shard.values.copy_(_part_of(expected.detach(), shard))
+    for shard, error in zip(trainer.model.shards, errors, strict=True):
+        change = plain.parameters[shard.name].detach() - initial[shard.name]
+        seen["updated weights"].append(_relative(error, change))
     return {
         name: max(mesh.gather(max(v if math.isfinite(v) else math.inf for v in values)))
         for name, values in seen.items()
@@ -171,8 +175,10 @@ def _conversations(samples: np.ndarray, length: int) -> Example:
     return stack([packed_example([(ids, ids % 4 > 0) for ids in both], length) for both in halves])
 
 
-def _distance(shard: Shard, held: Tensor, whole: Tensor, unit: Tensor) -> float:
-    """From a shard to its place in `whole`, as a share of the size of `unit`."""
-    expected = whole[slices_within(shard.weight.whole, shard.box)]
-    distance = (held.cpu() - expected).norm()
-    return (distance / unit.norm()).item() if distance else 0.0  # an idle expert has no gradient
+def _part_of(whole: Tensor, shard: Shard) -> Tensor:
+    return whole[slices_within(shard.weight.whole, shard.box)]
+
+
+def _relative(gap: Tensor, unit: Tensor) -> float:
+    """An idle expert has no gradient."""
+    return (gap.norm() / unit.norm()).item() if gap.norm() else 0.0
