@@ -17,7 +17,7 @@ def orthogonalize(matrices: Tensor, epsilon: float) -> Tensor:
     (a, b, c), norms = COEFFICIENTS, torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     x = matrices / norms.clamp(min=epsilon)
     if gemm.supports(x[0], x[0].T):
-        return torch.stack([_iterate_in_c(each) for each in x])
+        return _iterate_in_c(x)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         gram = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -26,12 +26,16 @@ def orthogonalize(matrices: Tensor, epsilon: float) -> Tensor:
 
 
 def _iterate_in_c(x: Tensor) -> Tensor:
-    a, b, c = COEFFICIENTS
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = gemm.multiply(x, x.T, None, None)
-        factor = gemm.multiply(gram, gram, None, None).mul_(c).add_(gram, alpha=b)
-        factor.diagonal().add_(a)
-        x = gemm.multiply(factor, x, None, None)
+    """It overwrites `x`, and holds no more at once than PyTorch's way does."""
+    (a, b, c), (count, rows, _) = COEFFICIENTS, x.shape
+    results = x.new_empty(x.shape)
+    gram, factor = x.new_empty(2, count, rows, rows)
+    for own, result, own_gram, own_factor in zip(x, results, gram, factor, strict=True):
+        for _ in range(NEWTON_SCHULZ_STEPS):
+            gemm.multiply(own, own.T, None, own_gram)
+            gemm.multiply(own_gram, own_gram, None, own_factor).mul_(c).add_(own_gram, alpha=b)
+            own_factor.diagonal().add_(a)
+            own.copy_(gemm.multiply(own_factor, own, None, result))
     return x
 
 
