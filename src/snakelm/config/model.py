@@ -172,7 +172,7 @@ class ModelConfig(Section):
         for name, size in self.tensor_parallel_sizes.items():
             if size % ranks:
                 problem = f"model.{name} ({size}) is not divisible by {key} ({ranks})."
-                return f"{problem} {choose_divisor(key, most)}"
+                return f"{problem} {advise_divisor(key, most)}"
         return None
 
     def without_sizes(self) -> dict[str, Any]:
@@ -273,6 +273,11 @@ def _class_for(values: dict[str, Any]) -> type[ModelConfig]:
     )
 
 
-def choose_divisor(key: str, number: int) -> str:
-    fits = [str(n) for n in range(2, number + 1) if number % n == 0]
-    return f"Set {key} to one of 1, {', '.join(fits)}." if fits else f"Set {key} to 1."
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def advise_divisor(key: str, number: int) -> str:
+    fits = ", ".join(map(str, divisors(number)))
+    return f"Set {key} to one of {fits}." if number > 1 else f"Set {key} to 1."

@@ -20,7 +20,7 @@ from snakelm.config.inference import InferenceConfig
 from snakelm.config.limits import MOST_RANKS, MOST_SAMPLES
 from snakelm.config.measure import MeasureConfig
 from snakelm.config.mistakes import Conflicts
-from snakelm.config.model import AnyModelConfig, ModelConfig, Role, choose_divisor
+from snakelm.config.model import AnyModelConfig, ModelConfig, Role, advise_divisor
 from snakelm.config.parallel import ParallelConfig
 from snakelm.config.section import Section
 from snakelm.config.sweep import SweepConfig
@@ -216,7 +216,7 @@ class RunConfig(Section):
         if experts % ranks:
             yield (
                 f"model.experts ({experts}) is not divisible by parallel.expert ({ranks}). "
-                f"{choose_divisor('parallel.expert', math.gcd(experts, self.parallel.data))}"
+                f"{advise_divisor('parallel.expert', math.gcd(experts, self.parallel.data))}"
             )
         if self.data and not self.weights:
             yield from self.model.problems_from_scratch()
@@ -233,7 +233,7 @@ class RunConfig(Section):
             f"{context} x parallel.tensor ({parallel.tensor})" if parallel.tensor > 1 else context
         )
         tokens = model.seq_length // (parallel.tensor if parallel.sequence else 1)
-        remedy = choose_divisor(
+        remedy = advise_divisor(
             "parallel.context", math.gcd(model.heads // parallel.tensor, tokens)
         )
         if model.heads % (parallel.context * parallel.tensor):

@@ -74,13 +74,18 @@ def measure_kernels(
     }
     if not is_cpu:
         return KernelRates(precision=precision, seconds=seconds)
-    net = dict(seconds)
-    for kernel in [
-        *seconds
-    ] * 2:  # the large matmuls' rate and the small one's depend on each other
+    return KernelRates(
+        precision=precision, seconds=_net_rates(trials, seconds), cores=usable_cores()
+    )
+
+
+def _net_rates(trials: list[_Trial], gross: dict[Kernel, Passes]) -> dict[Kernel, Passes]:
+    """In two passes, since the large matmuls' rate and the small one's depend on each other."""
+    net = dict(gross)
+    for kernel in [*gross, *gross]:
         own = [trial for trial in trials if trial.kernel == kernel]
-        net[kernel] = Passes(*(_net_rate(own, seconds[kernel][d], net, d) for d in range(2)))
-    return KernelRates(precision=precision, seconds=net, cores=usable_cores())
+        net[kernel] = Passes(*(_net_rate(own, gross[kernel][d], net, d) for d in range(2)))
+    return net
 
 
 def _net_rate(

@@ -8,7 +8,7 @@ from snakelm.hardware.diagnosis import Collective, Lockstep
 
 @dataclass(frozen=True)
 class Link:
-    """A `size` is the bytes of the whole tensor."""
+    """A collective's `size` is the bytes of the whole tensor."""
 
     bytes_per_second: float  # on the bus
     step_seconds: float  # the latency of an all-reduce, for each doubling of its ranks
@@ -30,19 +30,14 @@ class Link:
         traffic = 2 * size if self.is_gloo else size
         return self._timed("reduce_scatter", size, ranks) or self._ring(traffic, ranks)
 
-    def all_to_all(self, sent: float) -> float:
-        """`sent` is what leaves each rank."""
-        return self._timed("all_to_all", 2 * sent, 2) or self._direct(sent)
-
     def send(self, size: float) -> float:
-        return self._timed("all_to_all", 2 * size, 2) or self._direct(size)
+        """From each rank: to the next stage, or to all the others in an all-to-all."""
+        direct = self.step_seconds + size / self.bytes_per_second
+        return self._timed("all_to_all", 2 * size, 2) or direct
 
     def _ring(self, size: float, ranks: int) -> float:
         traffic = size * (ranks - 1) / ranks
         return self.step_seconds * math.log2(ranks) + traffic / self.bytes_per_second
-
-    def _direct(self, size: float) -> float:
-        return self.step_seconds + size / self.bytes_per_second
 
     def _timed(self, kind: Collective, size: float, ranks: int) -> float | None:
         if self.lockstep is None:

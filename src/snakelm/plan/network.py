@@ -32,11 +32,11 @@ class Network:
     def all_to_all(self, axes: Sequence[Axis], size: float) -> float:
         """Each rank has `size` bytes, in equal parts. Every part for another node crosses over."""
         ranks, near, rates = self.ranks(axes), self._in_one_node(axes), self._rates
-        within = rates.within_node.all_to_all(size * (near - 1) / ranks) if near > 1 else 0.0
+        within = rates.within_node.send(size * (near - 1) / ranks) if near > 1 else 0.0
         if near == ranks:
             return within
         own = rates.between_nodes.shared(self._on_a_node)
-        return max(within, own.all_to_all(size * (ranks - near) / ranks))
+        return max(within, own.send(size * (ranks - near) / ranks))
 
     def _in_one_node(self, axes: Sequence[Axis]) -> int:
         """A group's ranks. Where a node's edge cuts groups unevenly, the fewest."""

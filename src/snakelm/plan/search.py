@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from snakelm.checkpoint.sizing import architecture_of_run
 from snakelm.config import RunConfig
+from snakelm.config.model import divisors
 from snakelm.config.points import sweep_points
 from snakelm.core.errors import UserError
 from snakelm.data.store import DataStore
@@ -172,7 +173,7 @@ class _Ranking:
         yield option._replace(recompute=False)
 
     def _sizes(self, layout: _Option) -> list[int]:
-        return _divisors(self._run.train.global_batch_size // layout.axes[0])
+        return divisors(self._run.train.global_batch_size // layout.axes[0])
 
     def _time(self, option: _Option) -> tuple[RunConfig, PlannedParts] | None:
         """None if a run file may not have it."""
@@ -199,11 +200,11 @@ def _layouts(run: RunConfig, machine: Machine, devices: int) -> Iterator[_Option
     model = run.model
     for tensor in _tensor_sizes(run, machine, devices):
         heads = 1 if model.has_encoder else math.gcd(model.heads // tensor, model.seq_length)
-        for context in _divisors(math.gcd(devices // tensor, heads)):
+        for context in divisors(math.gcd(devices // tensor, heads)):
             rest = devices // (tensor * context)
-            for data in _divisors(math.gcd(rest, run.train.global_batch_size)):
+            for data in divisors(math.gcd(rest, run.train.global_batch_size)):
                 if rest // data <= model.depth:
-                    for expert in _divisors(math.gcd(data, model.routed_experts or 1)):
+                    for expert in divisors(math.gcd(data, model.routed_experts or 1)):
                         axes = (data, expert, context, tensor, rest // data)
                         yield _Option(axes, zero=int(data * context > 1))
 
@@ -238,7 +239,7 @@ def _inference_within(
         return {}
     firsts = [
         choice.settings
-        for ranks in _divisors(devices)
+        for ranks in divisors(devices)
         for choice in _search_inference(run, architecture, machine, ranks, 1).choices
     ]
     return min(firsts, key=lambda s: _QUANTIZATIONS.index(s["inference"]["quantize"]), default=None)
@@ -248,7 +249,7 @@ def _tensor_sizes(run: RunConfig, machine: Machine, devices: int) -> list[int]:
     """Those that split the model, and lie within a node without needing further nodes."""
     return [
         tensor
-        for tensor in _divisors(devices)
+        for tensor in divisors(devices)
         if tensor <= (machine.device.per_node or devices)
         and machine.nodes(devices, tensor) == machine.nodes(devices, 1)
         and run.model.tensor_parallel_problem(tensor, "tensor") is None
@@ -261,8 +262,3 @@ def _accepted(run: RunConfig, options: Iterable[Settings]) -> Iterator[tuple[Set
         with suppress(ValidationError, UserError):
             sweep_points(variant := run.replace(**settings))
             yield settings, variant
-
-
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
